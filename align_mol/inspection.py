@@ -47,7 +47,8 @@ def check(config: ConfigLike) -> dict[str, Any]:
 
 def _estimates(config: Config, inputs: Inputs) -> dict[str, Any]:
     """From a sample of the pool. Sampled replies count at their longest."""
-    chat = ModelSource.locate(config.model).chat(config.max_prompt_tokens, config.sampling.max_new_tokens)
+    source = ModelSource.locate(config.model)
+    chat = source.chat(config.max_prompt_tokens, config.sampling.max_new_tokens, source.tokenizer(rough=True))
     prompts = inputs.pool.prompts
     some = random.Random(config.seed).sample(prompts, min(len(prompts), _SAMPLE))
     fitted = [chat.fit_prompt(prompt.messages) for prompt in some]

@@ -10,10 +10,12 @@ from typing import Any
 
 Row = dict[str, Any]
 
+_canonical = json.JSONEncoder(sort_keys=True).encode
+
 
 def fingerprint(*parts: Any) -> str:
     """96 bits of a hash over anything that JSON can hold."""
-    return hashlib.blake2b(json.dumps(parts, sort_keys=True).encode(), digest_size=12).hexdigest()
+    return hashlib.blake2b(_canonical(parts).encode(), digest_size=12).hexdigest()
 
 
 @contextmanager
@@ -58,3 +60,14 @@ class Shards:
 
         shards = sorted(self.folder.glob("*.parquet"))
         return {row["key"]: row for shard in shards for row in pq.ParquetFile(shard).read().to_pylist()}
+
+
+class Table:
+    """Shards, with their rows in memory."""
+
+    def __init__(self, shards: Shards) -> None:
+        self.shards, self.rows = shards, shards.read()
+
+    def add(self, rows: list[Row]) -> None:
+        self.shards.append(rows)
+        self.rows.update((row["key"], row) for row in rows)

@@ -13,10 +13,13 @@ from align_mol.core.estimates import win_rates
 from align_mol.core.optimum import least_risk
 from align_mol.core.risk import risks
 from align_mol.core.tradeoffs import Weights
+from align_mol.data.tokens import Exchange
 from align_mol.pipeline import open_job
 from align_mol.policy import lora
+from align_mol.policy.rollouts import roll_out
+from align_mol.rewards.base import Replies
 from align_mol.stages.distill import read_examples
-from align_mol.stages.evaluate import judge
+from align_mol.stages.evaluate import request
 from align_mol.training.drift import KL_POWER, drift
 
 TOLERANCE = 0.1  # of matched KL
@@ -36,9 +39,15 @@ def fit(config: Config, adapter: Path, weights: Weights) -> dict[str, Any]:
 
 
 def _judged(job: Any, factors: lora.Factors) -> dict[str, Any]:
-    rows = judge(job, factors, [prompt for pool in job.inputs.prompt_sets.values() for prompt in pool.prompts])
-    scores = [[row["scores"][name] for row in rows] for name in job.config.names]
-    return {"kl": float(np.mean([row["kl"] for row in rows])), "scores": scores}
+    prompts = [prompt for pool in job.inputs.prompt_sets.values() for prompt in pool.prompts]
+    requests = [request(job, prompt, 0) for prompt in prompts]
+    rollouts = roll_out(job.policy, job.chat, [factors], requests, job.config.sampling)
+    replies = Replies(
+        job,
+        [Exchange(p.messages, r.prompt_ids, o.replies) for p, r, o in zip(prompts, requests, rollouts, strict=True)],
+    )
+    scores = [job.reward_model(name)(replies).view(len(prompts), -1).tolist() for name in job.config.names]
+    return {"kl": float(np.mean([rollout.kl for rollout in rollouts])), "scores": scores}
 
 
 def base_replies(config: Config) -> dict[str, Any]:
@@ -51,7 +60,7 @@ def at_matched_kl(config: Config, adapters: dict[str, Path]) -> dict[str, Any]:
     with open_job(config) as job:
         updates = {name: lora.read(folder) for name, folder in adapters.items()}
         prompts = read_examples(job)[1].exchanges
-        rough = {name: drift(job, update, prompts) for name, update in updates.items()}
+        rough = dict(zip(updates, drift(job, list(updates.values()), prompts), strict=True))
         nearest = min(rough, key=rough.__getitem__)
         found = {nearest: _judged(job, updates[nearest]) | {"scale": 1.0}}
         target = found[nearest]["kl"]

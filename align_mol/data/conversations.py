@@ -35,7 +35,9 @@ def messages_in(row: Row, column: str) -> Messages:
         text = _text(value, row, column)
         if text.startswith("Human:") and "\n\nAssistant:" in text:
             return _turns(_HH_TURN.split(text)[1:])
-        return _turns(["User", *_HELPSTEER_TURN.split(text)])
+        if "<extra_id_1>" in text:
+            return _turns(["User", *_HELPSTEER_TURN.split(text)])
+        return [{"role": "user", "content": text}]
     if not all(isinstance(turn, dict) and turn.get("role") in _ROLES and "content" in turn for turn in value):
         raise row.error(f"each message in '{column}' needs `content` and a `role` out of {', '.join(_ROLES)}.")
     return [{"role": turn["role"], "content": _text(turn["content"], row, column)} for turn in value]

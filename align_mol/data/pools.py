@@ -48,7 +48,8 @@ def read_prompts(source: Any, seed: int, limit: int | None = None, without: froz
         if key in prompts:
             skipped["repeated prompts"] += 1
         prompt = prompts.setdefault(key, Prompt(key, messages, []))
-        prompt.candidates = list(dict.fromkeys(prompt.candidates + candidates_in(row)))
+        if candidates := candidates_in(row):
+            prompt.candidates = list(dict.fromkeys(prompt.candidates + candidates))
         if len(prompt.candidates) > MAX_CANDIDATES:
             raise row.error(f"this prompt has more than {MAX_CANDIDATES} candidates. Keep fewer.")
     return Pool([prompts[key] for key in sorted(prompts)[:limit]], rows, dict(skipped))
@@ -72,7 +73,8 @@ def read_pool(config: Config, prompt_sets: list[Pool]) -> Pool:
         skipped.update(pool.skipped)
         for prompt in pool.prompts:
             merged = union.setdefault(prompt.key, prompt)
-            merged.candidates = list(dict.fromkeys(merged.candidates + prompt.candidates))
+            if merged is not prompt:
+                merged.candidates = list(dict.fromkeys(merged.candidates + prompt.candidates))
             merged.objectives += names
         openings = list(dict.fromkeys(opening(prompt.messages) for prompt in pool.prompts))
         if len(openings) < 2:

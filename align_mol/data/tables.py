@@ -7,6 +7,7 @@ import csv
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,7 +17,7 @@ from align_mol.errors import AlignMolError, suggest
 Located = Iterator[tuple[str, Any]]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Row:
     """One row and where it came from. Column names match whatever their case and outer spaces."""
 
@@ -37,6 +38,7 @@ class Row:
         return AlignMolError(f"{self.where}: {problem}")
 
 
+@lru_cache(maxsize=1024)
 def _column(name: Any) -> str:
     return str(name).strip().lower()
 

@@ -1,11 +1,14 @@
-"""Operations for which torch's own are slow or large: attention's backward pass, and log-probabilities."""
+"""Operations for which torch's own are slow or large: attention's backward pass, linear layers, log-probabilities."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+_MAX_PREPACKED_BYTES = 2**30
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
@@ -36,6 +39,29 @@ class _CpuAttention(torch.autograd.Function):
         d_scores = (upstream @ value.mT).mul_(weights)
         d_scores.addcmul_(weights, d_scores.sum(2, keepdim=True), value=-1)
         return (d_scores @ key).mul_(ctx.scale).view_as(query), d_scores.mT @ queries, weights.mT @ upstream, None, None
+
+
+def prepack(model: Any) -> None:
+    """Give a small frozen bfloat16 model on a CPU a second copy of its linear layers, in the layout that oneDNN reads.
+
+    Otherwise each product rearranges its weights first. These are the operations that torch.compile uses for this.
+    """
+    layers = [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
+    suited = (model.device.type, model.dtype) == ("cpu", torch.bfloat16) and has_cpu_bfloat16()
+    if suited and sum(layer.weight.nbytes for layer in layers) <= _MAX_PREPACKED_BYTES:
+        for layer in layers:
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 32)
+            layer.forward = partial(_linear, layer.weight, packed, layer.bias)  # type: ignore[method-assign]
+
+
+def has_cpu_bfloat16() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def _linear(weight: Tensor, packed: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    if inputs.requires_grad or not inputs.numel():
+        return linear(inputs, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
 
 
 def by_chunks(function: Callable[..., Tensor], out: Tensor, logits: Tensor, *others: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A LoRA update as bare factors, ΔW = B·A: applied to a model, added to another, and read or written as PEFT does."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,27 +20,59 @@ _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 
 
-def attach(model: Any, factors: Factors) -> list[RemovableHandle]:
+def attach(model: Any, factors: Factors, gate: Callable[[], Tensor] | None = None) -> list[RemovableHandle]:
     """Add the update to the layers' outputs. Merging it into bfloat16 weights would round much of it away."""
     hooks = []
     for name, pair in factors.items():
         a, b = (factor.to(model.device, model.dtype) for factor in pair)
 
         def add(_layer: Any, inputs: tuple[Tensor], output: Tensor, a: Tensor = a, b: Tensor = b) -> Tensor:
-            return torch.addmm(output.flatten(0, -2), linear(inputs[0].flatten(0, -2), a), b.T).view(output.shape)
+            inner = linear(inputs[0].flatten(0, -2), a)
+            if gate:
+                inner = (inner.view(len(gate()), -1, len(a)) * gate()[:, None]).view_as(inner)
+            return torch.addmm(output.flatten(0, -2), inner, b.T).view(output.shape)
 
         hooks.append(model.get_submodule(name).register_forward_hook(add))
     return hooks
 
 
 @contextmanager
-def applied(model: Any, factors: Factors) -> Iterator[None]:
-    hooks = attach(model, factors)
-    try:
+def applied(model: Any, factors: Factors, gate: Callable[[], Tensor] | None = None) -> Iterator[None]:
+    with ExitStack() as stack:
+        for hook in attach(model, factors, gate):
+            stack.enter_context(hook)
         yield
-    finally:
-        for hook in hooks:
-            hook.remove()
+
+
+Choose = Callable[[Tensor], None]
+
+
+@contextmanager
+def side_by_side(model: Any, updates: Sequence[Factors]) -> Iterator[Choose]:
+    """Apply several updates, and yield the function that says which one the next passes give to which tokens.
+
+    It takes indices [G] into `updates`, and splits the tokens in order into G equal groups.
+    """
+    shapes = {name: pair for update in updates for name, pair in update.items()}
+    if len(updates) == 1 or not shapes:
+        with applied(model, shapes):
+            yield lambda _: None
+        return
+    rank = max(len(a) for update in updates for a, _ in update.values())
+    empty = {name: (a[:0], b[:, :0]) for name, (a, b) in shapes.items()}
+    together = concatenate(*(_at_rank(empty | update, rank) for update in updates))
+    gates = gate = torch.eye(len(updates), device=model.device, dtype=model.dtype).repeat_interleave(rank, 1)
+
+    def choose(indices: Tensor) -> None:
+        nonlocal gate
+        gate = gates[indices]
+
+    with applied(model, together, lambda: gate):
+        yield choose
+
+
+def _at_rank(factors: Factors, rank: int) -> Factors:
+    return {name: (pad(a, (0, 0, 0, rank - len(a))), pad(b, (0, rank - len(a)))) for name, (a, b) in factors.items()}
 
 
 def concatenate(*updates: Factors) -> Factors:
@@ -60,9 +92,8 @@ def write(factors: Factors, folder: Path, base: str) -> None:
 
     rank = max(len(a) for a, _ in factors.values())
     tensors = {}
-    for name, (a, b) in factors.items():
-        tensors[f"{_PREFIX}{name}.lora_A.weight"] = pad(a, (0, 0, 0, rank - len(a)))
-        tensors[f"{_PREFIX}{name}.lora_B.weight"] = pad(b, (0, rank - len(a)))
+    for name, (a, b) in _at_rank(factors, rank).items():
+        tensors |= {f"{_PREFIX}{name}.lora_A.weight": a, f"{_PREFIX}{name}.lora_B.weight": b}
     config = LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=base,

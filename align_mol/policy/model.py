@@ -1,6 +1,7 @@
 """The frozen language model, and one forward pass over trees of tokens: packed where that is exact, else plain."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from align_mol.errors import AlignMolError
 from align_mol.policy import attention, lora
+from align_mol.policy.kernels import has_cpu_bfloat16, prepack
 from align_mol.policy.packing import PackedRow, Tree
 from align_mol.policy.source import SAFELY, ModelSource, loading
 from align_mol.terminal import say
@@ -21,7 +23,7 @@ def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
         if device.type == "cuda":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+            native = device.type == "cpu" and has_cpu_bfloat16()
         return torch.bfloat16 if native else torch.float32
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[setting]
 
@@ -33,6 +35,10 @@ def load_weights(kind: Any, name: str, device: torch.device, dtype: torch.dtype)
     if missing := sorted(found["missing_keys"]):
         raise AlignMolError(f"'{name}' is no trained {type(model).__name__}: it lacks {', '.join(missing[:3])}.")
     return model.to(device).eval()
+
+
+class _EnoughError(Exception):
+    """Ends a forward pass early."""
 
 
 class Policy:
@@ -47,6 +53,7 @@ class Policy:
             if isinstance(module, torch.nn.ModuleList) and len(module) == self.config.num_hidden_layers
         )
         self.start: lora.Factors = {}  # the user's own adapter, which counts as part of the base
+        prepack(self.model)
         self.packs = self._packing_is_exact()
         if not self.packs:
             say(f"{type(model).__name__} cannot share a prompt between candidates, so each gets a row. This is slower.")
@@ -71,35 +78,40 @@ class Policy:
     ) -> tuple[Tensor, list[Tensor]]:
         """Logits [T, V] and the outputs [T, hidden] of some `layers`, for the branches' tokens in order.
 
-        Without `head` the logits are empty.
+        Without `head` the pass ends after the last of `layers`, and the logits are empty.
         """
         outputs: list[Tensor] = []
 
         def record(_layer: Any, _inputs: Any, output: Any) -> None:
             outputs.append((output[0] if isinstance(output, tuple) else output).flatten(0, 1))
+            if not head and len(outputs) == len(layers):
+                raise _EnoughError
 
-        hooks = [self.layers[index].register_forward_hook(record) for index in layers]
-        try:
-            run = self._packed if self.can_pack(max(tree.depth for tree in trees)) else self._plain
-            logits, in_branches = run(trees, head)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        prepare = self._packed if self.can_pack(max(tree.depth for tree in trees)) else self._plain
+        (run, in_branches), logits = prepare(trees), torch.empty(0)
+        with ExitStack() as stack, suppress(_EnoughError):
+            for index in layers:
+                stack.enter_context(self.layers[index].register_forward_hook(record))
+            logits = run()
         return logits, [output[in_branches] for output in outputs]
 
-    def _packed(self, trees: Sequence[Tree], head: bool = True) -> tuple[Tensor, Tensor]:
-        row = PackedRow(trees, self.device)
-        keep = row.in_branches if head else row.in_branches[:0]
-        return attention.run(self.model, row, row.tokens, row.positions, keep), row.in_branches
+    def logits_of(self, states: Tensor) -> Tensor:
+        """Logits [T, V] from inputs [T, hidden] of the head, by way of the model's own code, which may cap them."""
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: states[None]):
+            return self.model(input_ids=states.new_zeros(1, 1, dtype=torch.long), use_cache=False).logits[0]
 
-    def _plain(self, trees: Sequence[Tree], head: bool = True) -> tuple[Tensor, Tensor]:
+    def _packed(self, trees: Sequence[Tree]) -> tuple[Callable[[], Tensor], Tensor]:
+        row = PackedRow(trees, self.device)
+        return lambda: attention.run(self.model, row, row.tokens, row.positions, row.in_branches), row.in_branches
+
+    def _plain(self, trees: Sequence[Tree]) -> tuple[Callable[[], Tensor], Tensor]:
         """A row for each branch. Padding is on the right, where a causal model cannot see it."""
         rows = [(tree.trunk, branch) for tree in trees for branch in tree.branches]
         tokens = pad_sequence([torch.tensor(trunk + branch) for trunk, branch in rows], batch_first=True)
         flags = [torch.arange(len(trunk) + len(branch)) >= len(trunk) for trunk, branch in rows]
         keep = pad_sequence(flags, batch_first=True).to(self.device)
-        logits = self.model(input_ids=tokens.to(self.device), logits_to_keep=keep & head, use_cache=False).logits
-        return logits, keep.flatten().nonzero()[:, 0]
+        inputs = {"input_ids": tokens.to(self.device), "logits_to_keep": keep, "use_cache": False}
+        return lambda: self.model(**inputs).logits, keep.flatten().nonzero()[:, 0]
 
     @torch.no_grad()
     def _packing_is_exact(self) -> bool:
@@ -110,8 +122,8 @@ class Policy:
         if not kinds <= {"full_attention", "sliding_attention", "chunked_attention"}:
             return False
         trees = [Tree([5, 6], [[7, 8], [9, 10]]), Tree([5, 11], [[12, 13], [14]])]
-        plain = self._plain(trees)[0].float()
+        plain = self._plain(trees)[0]().float()
         attention.install(self.model)
-        packed = self._packed(trees)[0].float()
+        packed = self._packed(trees)[0]().float()
         error = (packed - plain).std(1) / plain.std(1)
         return bool(error.max() < (1e-3 if self.model.dtype == torch.float32 else 0.15))

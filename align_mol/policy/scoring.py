@@ -1,4 +1,4 @@
-"""What one pass over prompts and replies gives: log-probabilities, the probes' features, and KL from the base."""
+"""What one pass over prompts and replies gives: log-probabilities, and the probes' features."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from align_mol.data.tokens import Exchange
-from align_mol.policy import lora
-from align_mol.policy.kernels import token_kl, token_log_probs
+from align_mol.policy.kernels import token_log_probs
 from align_mol.policy.model import Policy
 from align_mol.policy.packing import Tree, batches
 
@@ -20,7 +19,7 @@ def tree_of(exchange: Exchange) -> Tree:
     return Tree(trunk, [[last, *reply.ids[:-1]] for reply in exchange.replies])
 
 
-def _per_reply(values: Tensor, lengths: list[int]) -> Tensor:
+def per_reply(values: Tensor, lengths: list[int]) -> Tensor:
     return torch.stack([part.sum() for part in values.split(lengths)])
 
 
@@ -29,7 +28,7 @@ def log_probs(policy: Policy, exchanges: Sequence[Exchange]) -> Tensor:
     logits, _ = policy.forward([tree_of(exchange) for exchange in exchanges])
     replies = [reply.ids for exchange in exchanges for reply in exchange.replies]
     tokens = torch.tensor([token for ids in replies for token in ids], device=policy.device)
-    return _per_reply(token_log_probs(logits, tokens), [len(ids) for ids in replies])
+    return per_reply(token_log_probs(logits, tokens), [len(ids) for ids in replies])
 
 
 def in_batches(policy: Policy, exchanges: Sequence[Exchange]) -> list[slice]:
@@ -69,23 +68,6 @@ def read(
         if with_log_probs:
             padded = [token for r, n in zip(replies, lengths, strict=True) for token in r.ids + [-1] * (n - len(r.ids))]
             tokens = torch.tensor(padded, device=policy.device)
-            totals += _per_reply(token_log_probs(logits, tokens.clamp(min=0)) * (tokens >= 0), lengths).tolist()
+            totals += per_reply(token_log_probs(logits, tokens.clamp(min=0)) * (tokens >= 0), lengths).tolist()
         advance(len(trees))
     return features, torch.tensor(totals)
-
-
-@torch.no_grad()
-def kl_from_base(policy: Policy, factors: lora.Factors, exchanges: Sequence[Exchange], temperature: float) -> Tensor:
-    """For each reply, the sum over its tokens of KL(adapter ‖ base) between the whole next-token distributions.
-
-    The mean over replies that the adapter sampled at this temperature estimates the KL between the two as samplers.
-    """
-    totals = []
-    for batch in in_batches(policy, exchanges):
-        trees = [tree_of(exchange) for exchange in exchanges[batch]]
-        base, _ = policy.forward(trees)
-        with lora.applied(policy.model, factors):
-            tuned, _ = policy.forward(trees)
-        lengths = [len(branch) for tree in trees for branch in tree.branches]
-        totals += _per_reply(token_kl(tuned, base, temperature), lengths).tolist()
-    return torch.tensor(totals)

@@ -50,12 +50,14 @@ class ModelSource:
             return cls(name, None, _version(config.parent))
         raise AlignMolError(f"Cannot find the model '{name}': it has no config.json, or the hub is out of reach.")
 
-    def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+    def tokenizer(self, rough: bool = False) -> Any:
+        """A `rough` one, good for counting, is read straight from tokenizer.json. That spares importing torch."""
+        import transformers
 
         name = self.adapter if self.adapter and find(self.adapter, "tokenizer_config.json") else self.base
+        kind = "PreTrainedTokenizerFast" if rough and find(name, "tokenizer.json") else "AutoTokenizer"
         with loading(name):
-            return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False)
 
     def chat(self, max_prompt_tokens: int, max_reply_tokens: int, tokenizer: Any = None) -> Chat:
         generation = find(self.base, "generation_config.json")

@@ -20,7 +20,7 @@ from align_mol.job import Job
 from align_mol.policy.sampling import Request, sample
 from align_mol.rewards.base import Replies
 from align_mol.run_folder import summary
-from align_mol.storage import Row, Shards, atomic, fingerprint, write_json
+from align_mol.storage import Row, Shards, Table, atomic, fingerprint, write_json
 from align_mol.terminal import progress
 
 _PROMPTS_PER_SHARD = 4096
@@ -53,23 +53,12 @@ def pseudo_label(job: Job, rewards: dict[str, Any]) -> dict[str, Any]:
     return job.once(lambda: _join(job, _Cache(job, rewards), wanted, rewards, key))
 
 
-class _Table:
-    """Shards, with their rows in memory."""
-
-    def __init__(self, shards: Shards) -> None:
-        self.shards, self.rows = shards, shards.read()
-
-    def add(self, rows: list[Row]) -> None:
-        self.shards.append(rows)
-        self.rows.update((row["key"], row) for row in rows)
-
-
 class _Cache:
     def __init__(self, job: Job, rewards: dict[str, Any]) -> None:
-        self.candidates = _Table(job.folder.shards("candidates", job.policy_key))
-        self.log_probs = _Table(job.folder.shards("log-probs", job.policy_key))
+        self.candidates = Table(job.folder.shards("candidates", job.policy_key))
+        self.log_probs = Table(job.folder.shards("log-probs", job.policy_key))
         self.scores = {
-            name: _Table(job.folder.shards("scores", found["fingerprint"])) for name, found in rewards.items()
+            name: Table(job.folder.shards("scores", found["fingerprint"])) for name, found in rewards.items()
         }
 
     def is_complete(self, key: str) -> bool:
@@ -104,7 +93,7 @@ def _score(job: Job, cache: _Cache, chunk: Sequence[Wanted]) -> None:
     ]
     replies = Replies(job, exchanges, with_log_probs=any(key not in cache.log_probs.rows for key in keys))
 
-    def store(table: _Table, values: torch.Tensor) -> None:
+    def store(table: Table, values: torch.Tensor) -> None:
         table.add([{"key": k, "value": v} for k, v in zip(keys, values.tolist(), strict=True) if k not in table.rows])
 
     if replies.with_log_probs:

@@ -11,23 +11,25 @@ from align_mol.errors import AlignMolError
 from align_mol.job import Job
 from align_mol.policy import lora
 from align_mol.policy.conditioned import ConditionedLora
-from align_mol.policy.sampling import Request, sample
-from align_mol.policy.scoring import kl_from_base
+from align_mol.policy.rollouts import roll_out
+from align_mol.policy.sampling import Request
 from align_mol.terminal import progress, say
 
 KL_POWER = 1.5  # KL grows as the square of a small update, and more slowly for a large one
 _REPLIES = 32
 
 
-def drift(job: Job, factors: lora.Factors, prompts: Sequence[Exchange]) -> float:
-    """Mean KL from the base in nats a reply, on a few of the prompts."""
+def drift(job: Job, updates: Sequence[lora.Factors], prompts: Sequence[Exchange]) -> list[float]:
+    """Each update's mean KL from the base in nats a reply, on a few of the prompts."""
     prompts = prompts[:_REPLIES]
     each = _REPLIES // len(prompts)
-    requests = [Request(p.prompt_ids, list(range(i * each, (i + 1) * each))) for i, p in enumerate(prompts)]
-    with lora.applied(job.policy.model, factors):
-        replies = sample(job.policy, job.chat, requests, job.config.sampling)
-    own = [Exchange(p.messages, p.prompt_ids, sampled) for p, sampled in zip(prompts, replies, strict=True)]
-    return float(kl_from_base(job.policy, factors, own, job.config.sampling.temperature).mean())
+    requests = [
+        Request(prompt.prompt_ids, list(range(i * each, (i + 1) * each)), adapter)
+        for adapter in range(len(updates))
+        for i, prompt in enumerate(prompts)
+    ]
+    rollouts = roll_out(job.policy, job.chat, updates, requests, job.config.sampling)
+    return torch.tensor([rollout.kl for rollout in rollouts]).view(len(updates), -1).mean(1).tolist()
 
 
 @torch.no_grad()
@@ -41,24 +43,28 @@ def keep_within_max_kl(
     limit = job.config.training.max_kl
     if limit is None:
         return [1.0] * len(corners)
-    mine, found = job.share(range(len(corners))), []
+    mine = job.share(range(len(corners)))
     with progress("Measuring KL from the base", len(mine)) as advance:
-        for index in mine:
-            found.append((index, _scale_within(job, limit, adapter.factors(corners[index]), prompts)))
-            advance(1)
-    scales = [scale for _, scale in sorted(gather_object(found))]
+        found = _scales_within(job, limit, {index: adapter.factors(corners[index]) for index in mine}, prompts)
+        advance(len(mine))
+    scales = [scale for _, scale in sorted(gather_object(list(found.items())))]
     adapter.shrink(scales)
     if min(scales) < 1:
         say(f"Scaled the update by {' / '.join(f'{scale:.2f}' for scale in scales)} to stay within max_kl.")
     return scales
 
 
-def _scale_within(job: Job, limit: float, factors: lora.Factors, prompts: Sequence[Exchange]) -> float:
-    scale = 1.0
+def _scales_within(
+    job: Job, limit: float, updates: dict[int, lora.Factors], prompts: Sequence[Exchange]
+) -> dict[int, float]:
+    scales, unsettled = dict.fromkeys(updates, 1.0), list(updates)
     for _ in range(12):
-        if (kl := drift(job, lora.scaled(factors, scale), prompts)) <= limit:
-            return scale
-        scale *= (0.95 * limit / kl) ** (1 / KL_POWER)
-        if kl < 1.5 * limit:  # this close, the power law is more exact than another measurement
-            return scale
+        if not unsettled:
+            return scales
+        measured = drift(job, [lora.scaled(updates[index], scales[index]) for index in unsettled], prompts)
+        over = {index: kl for index, kl in zip(unsettled, measured, strict=True) if kl > limit}
+        for index, kl in over.items():
+            scales[index] *= (0.95 * limit / kl) ** (1 / KL_POWER)
+        # Nearer than this, the power law is more exact than another measurement.
+        unsettled = [index for index, kl in over.items() if kl >= 1.5 * limit]
     raise AlignMolError(f"training.max_kl: {limit} is below the rounding noise of this dtype. Raise it.")

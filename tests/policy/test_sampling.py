@@ -4,8 +4,12 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributions import Categorical, kl_divergence
 
 from align_mol.config import Sampling
+from align_mol.policy import lora
+from align_mol.policy.conditioned import ConditionedLora
+from align_mol.policy.rollouts import roll_out
 from align_mol.policy.sampling import Request, draw, sample
 
 
@@ -46,3 +50,24 @@ def test_batched_sampling_equals_one_by_one(architecture):
     expected = [[one_by_one(network, chat, r.prompt_ids, seed, settings) for seed in r.seeds] for r in requests]
     assert [[reply.ids for reply in replies] for replies in found] == expected
     assert {reply.cut for replies in found for reply in replies} == {True, False}
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_adapters_side_by_side_give_the_replies_and_the_kl_of_each_alone(architecture):
+    chat, settings = tiny.chat(stop_ids=range(3, 40)), Sampling(max_new_tokens=4)
+    policy, network = tiny.policy(architecture, batch_tokens=20), tiny.model(architecture).requires_grad_(False)
+    updates = [{}]
+    for rank, layers in (2, 1.0), (3, 0.5):
+        adapter = ConditionedLora.create(policy, 1, rank, layers, rank).requires_grad_(False)
+        updates.append({name: (a, 0.3 * torch.randn_like(b)) for name, (a, b) in adapter.factors(()).items()})
+    updates[2]["lm_head"] = 0.2 * torch.randn(1, 32), torch.randn(259, 1)
+    requests = [Request(chat.prompt(tiny.user(text)), [1, 2], index) for text in ("a", "b") for index in (2, 0, 1)]
+    for request, rollout in zip(requests, roll_out(policy, chat, updates, requests, settings), strict=True):
+        for seed, reply, kl in zip(request.seeds, *rollout, strict=True):
+            tokens = torch.tensor([request.prompt_ids + reply.ids[:-1]])
+            with lora.applied(network, updates[request.adapter]):
+                assert reply.ids == one_by_one(network, chat, request.prompt_ids, seed, settings)
+                tuned = network(tokens).logits
+            sides = (Categorical(logits=x[0, -len(reply.ids) :] / 0.8) for x in (tuned, network(tokens).logits))
+            assert kl == pytest.approx(float(kl_divergence(*sides).sum()), abs=1e-4, rel=1e-3)
+            assert (kl > 1e-3) == (request.adapter > 0)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from align_mol.policy import lora, scoring
 from align_mol.policy.conditioned import ConditionedLora
+from align_mol.policy.kernels import has_cpu_bfloat16, prepack
 from align_mol.policy.packing import batches
 
 CHAT = tiny.chat(max_reply_tokens=12)
@@ -72,27 +73,22 @@ def test_reading_is_the_same_alone_batched_and_reordered(architecture):
     torch.testing.assert_close(log_probs, plain(tiny.model(architecture), LONG), atol=1e-4, rtol=1e-4)
 
 
-def test_kl_equals_torchs():
-    policy, exchange = tiny.policy(), LONG[0]
-    factors = random_adapter(policy).requires_grad_(False).factors((1, 0))
-    tokens = torch.tensor([exchange.prompt_ids + exchange.replies[0].ids])
-
-    def next_tokens():
-        return torch.distributions.Categorical(
-            logits=policy.model(tokens).logits[0, len(exchange.prompt_ids) - 1 : -1] / 0.7
-        )
-
-    base = next_tokens()
-    with lora.applied(policy.model, factors):
-        expected = torch.distributions.kl_divergence(next_tokens(), base).sum()
-    assert expected > 0.1
-    torch.testing.assert_close(
-        scoring.kl_from_base(policy, factors, [exchange], 0.7)[0], expected, atol=1e-4, rtol=1e-4
-    )
-
-
 @given(st.lists(st.integers(1, 30)), st.integers(0, 40))
 def test_batches_hold_every_item_once_within_the_budget(sizes, budget):
     parts = [sizes[part] for part in batches(sizes, budget)]
     assert [size for part in parts for size in part] == sizes
     assert all(len(part) == 1 or 0 < sum(part) <= budget for part in parts)
+
+
+@pytest.mark.skipif(not has_cpu_bfloat16(), reason="weights are prepacked only for a CPU with bfloat16 instructions")
+def test_prepacked_weights_give_the_same_logits_and_gradients():
+    networks = [tiny.model(attention_bias=True).bfloat16().requires_grad_(False) for _ in range(2)]
+    prepack(networks[0])
+    assert "forward" in vars(networks[0].lm_head)
+    results = []
+    for network in networks:
+        network.model.layers[0].self_attn.v_proj.bias.fill_(0.5)
+        weight = network.model.layers[1].input_layernorm.weight.requires_grad_()
+        logits = network(torch.arange(40)[None]).logits
+        results.append([logits, *torch.autograd.grad(logits[..., 0].sum(), weight)])
+    torch.testing.assert_close(*results, atol=0.05, rtol=0.02)

@@ -45,8 +45,8 @@ def test_the_table_is_the_mean_of_the_stored_replies_and_follows_the_weights(con
 def test_another_tradeoff_needs_no_training_and_only_its_own_replies(config, monkeypatch):
     config["max_prompts"] = 20
     before = align_mol.run(config)
-    judged, judge = [], stage.judge
-    monkeypatch.setattr(stage, "judge", lambda *args: judged.extend(args[2]) or judge(*args))
+    sampled, roll_out = [], stage.roll_out
+    monkeypatch.setattr(stage, "roll_out", lambda *args: sampled.extend(args[3]) or roll_out(*args))
     after = align_mol.run(config | {"tradeoffs": 5})
     assert after["adapters"]["trainings"] == before["adapters"]["trainings"]
-    assert len(judged) == 2 * 60
+    assert len(sampled) == 2 * 60

@@ -145,6 +145,7 @@ class Sampling(Section):
 
 class Training(Section):
     method: Literal["auto", "conditioned", "separate"] = "auto"
+    data: Literal["pool", "labels", "both"] = "pool"
     divergence: Literal["kl", "squared"] = "kl"
     scalarization: Literal["linear", "tchebycheff"] = "linear"
     beta: PositiveFloat = 0.1
@@ -215,6 +216,9 @@ class Config(Section):
         poolless = [name for name, objective in self.objectives.items() if objective.prompts is None]
         if self.prompts is None and poolless:
             raise ValueError(f"prompts: '{poolless[0]}' has no pool. Set `prompts` at the top or in the objective")
+        for name, objective in self.objectives.items():
+            if self.training.data == "labels" and (objective.labels is None or objective.veto is not None):
+                raise ValueError(f"training.data: to train on labels alone, '{name}' needs `labels` and no `veto`")
         if len({name.casefold() for name in self.names}) < len(self.names):
             raise ValueError("objectives: two names differ only in case, which folder names may not")
         if len(self.hints) >= self.sampling.candidates:

@@ -83,7 +83,8 @@ def _rewards(job: "Job") -> dict[str, Any]:
     for name, found in rewards.items():
         if found.get("share_cut"):
             say(f"{found['share_cut']:.0%} of the labeled replies of '{name}' were cut at sampling.max_new_tokens.")
-    stage.refuse_guessing(job, rewards)
+    if job.config.training.data != "labels":
+        stage.refuse_guessing(job, rewards)
     return rewards
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from align_mol import Config
 from align_mol.policy.model import choose_dtype
 from align_mol.storage import fingerprint, read_json, write_json
 
@@ -30,7 +31,7 @@ class Bench:
 
     def measure(self, function: Callable[..., dict[str, Any]], *args: Any, turn: int = 0) -> dict[str, Any]:
         """function(*args), and the peak memory of the process that ran it. Every process gets the same environment."""
-        file = self.work / "measured" / f"{function.__name__}-{fingerprint(repr(args), turn)}.json"
+        file = self.work / "measured" / f"{function.__name__}-{fingerprint(_described(args), turn)}.json"
         if not file.exists():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 write_json(file, pool.submit(_with_memory, function, args).result())
@@ -48,6 +49,11 @@ class Bench:
     def prompts(self, kind: str, count: int, skip: int = 0) -> list[str]:
         with (self.data / "prompts" / f"{kind}.jsonl").open(encoding="utf-8") as file:
             return [json.loads(line)["prompt"] for line in islice(file, skip, skip + count)]
+
+
+def _described(arguments: tuple[Any, ...]) -> str:
+    """Of a config, only what differs from the defaults, so that a new setting does not void the measurements."""
+    return repr([each.model_dump(exclude_defaults=True) if isinstance(each, Config) else each for each in arguments])
 
 
 def _with_memory(function: Callable[..., dict[str, Any]], args: tuple[Any, ...]) -> dict[str, Any]:

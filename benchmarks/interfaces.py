@@ -124,8 +124,10 @@ def run(bench: Bench) -> str:
         "model.save_pretrained('SCRATCH', selected_adapters=['c'])"
     )
     read_pool = (
-        "from datasets import load_dataset;"
-        f"load_dataset('json', data_files={str(pool)!r}, cache_dir='SCRATCH', split='train').unique('prompt')"
+        "from datasets import load_dataset; from transformers import PreTrainedTokenizerFast;"
+        f"pool = load_dataset('json', data_files={str(pool)!r}, cache_dir='SCRATCH', split='train').unique('prompt');"
+        f"tokenizer = PreTrainedTokenizerFast.from_pretrained({config.model!r});"
+        "tokenizer.apply_chat_template([[{'role': 'user', 'content': prompt}] for prompt in pool[:500]])"
     )
 
     def script(code: str) -> tuple[Any, ...]:
@@ -145,7 +147,9 @@ def run(bench: Bench) -> str:
     trl_help = script("import sys; sys.argv[1:] = ['--help']; from trl.cli import main; main()")
     compare("`align-mol --help`", cli("--help"), "`trl --help`", trl_help)
     check = cli("check", file, *sets, "--set", f"prompts={pool}")
-    compare(f"`align-mol check`, {POOL:,} prompts", check, "`load_dataset` and `unique`", script(read_pool))
+    compare(
+        f"`align-mol check`, {POOL:,} prompts", check, "`load_dataset`, `unique`, tokenizing 500", script(read_pool)
+    )
     export = cli("export", folder, "--weights", weights, "--out", "SCRATCH/out")
     compare("`align-mol export`, off the grid", export, "`add_weighted_adapter`", script(plain_load + blend))
     load = script(f"import align_mol; align_mol.load({str(folder)!r}, {OFF_GRID})")

@@ -30,9 +30,9 @@ def fit(config: Config, adapter: Path, weights: Weights) -> dict[str, Any]:
 
     Its scores get their best scale, so that a method is not rewarded for moving further.
     """
-    with open_job(config) as job, torch.no_grad(), lora.applied(job.policy.model, lora.read(adapter)):
+    with open_job(config) as job, lora.applied(job.policy.model, lora.read(adapter)):
         _, held_out = read_examples(job)
-        scores = torch.cat([batch.scores(job.policy, 1.0).cpu() for batch in held_out.batches(job.policy)]).double()
+        scores = held_out.all_scores(job.policy, 1.0).double()
     point = torch.tensor(weights, dtype=torch.float64)
     base, *scaled = (float(point @ risks(a * scores, held_out.targets, kl)) for a in (0, *torch.logspace(-2, 1, 60)))
     return {"fit": (base - min(scaled)) / (base - least_risk(held_out.targets, point, kl, "linear"))}
@@ -42,10 +42,8 @@ def _judged(job: Any, factors: lora.Factors) -> dict[str, Any]:
     prompts = [prompt for pool in job.inputs.prompt_sets.values() for prompt in pool.prompts]
     requests = [request(job, prompt, 0) for prompt in prompts]
     rollouts = roll_out(job.policy, job.chat, [factors], requests, job.config.sampling)
-    replies = Replies(
-        job,
-        [Exchange(p.messages, r.prompt_ids, o.replies) for p, r, o in zip(prompts, requests, rollouts, strict=True)],
-    )
+    parts = zip(prompts, requests, rollouts, strict=True)
+    replies = Replies(job, [Exchange(p.messages, r.prompt_ids, rollout.replies) for p, r, rollout in parts])
     scores = [job.reward_model(name)(replies).view(len(prompts), -1).tolist() for name in job.config.names]
     return {"kl": float(np.mean([rollout.kl for rollout in rollouts])), "scores": scores}
 

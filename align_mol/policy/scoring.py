@@ -36,6 +36,13 @@ def in_batches(policy: Policy, exchanges: Sequence[Exchange]) -> list[slice]:
 
 
 @torch.no_grad()
+def all_log_probs(policy: Policy, exchanges: Sequence[Exchange]) -> Tensor:
+    """`log_probs` for any number of exchanges, a batch at a time."""
+    parts = (log_probs(policy, exchanges[batch]).tolist() for batch in in_batches(policy, exchanges))
+    return torch.tensor([value for part in parts for value in part])
+
+
+@torch.no_grad()
 def read(
     policy: Policy,
     exchanges: Sequence[Exchange],
@@ -45,8 +52,9 @@ def read(
 ) -> tuple[Tensor, Tensor]:
     """Features [replies, F] and, if asked for, log-probabilities [replies], from the same pass.
 
-    The features are three middle layers' mean over the reply and their state at an end-of-turn token. That token is
-    shown after cut replies too, so that probes see one kind of text, but it is no part of their log-probability.
+    The features are three middle layers' mean over the reply, their state at an end-of-turn token, and their state
+    just before it. That token is shown after cut replies too, so that probes see one kind of text, but it is no part
+    of their log-probability.
     """
     layers = sorted({max(round(depth * len(policy.layers)) - 1, 0) for depth in FEATURE_DEPTHS})
     totals, done = [], 0
@@ -60,7 +68,7 @@ def read(
         lengths = [len(branch) for tree in trees for branch in tree.branches]
         logits, states = policy.forward(trees, layers, head=with_log_probs)
         parts = torch.cat(states, 1).split(lengths)
-        summaries = [torch.cat([part[1:].mean(0, dtype=torch.float32), part[-1]]) for part in parts]
+        summaries = [torch.cat([part[1:].mean(0, dtype=torch.float32), part[-1], part[-2]]) for part in parts]
         if not done:
             features = torch.empty(sum(len(exchange.replies) for exchange in exchanges), len(summaries[0]))
         features[done : done + len(parts)] = torch.stack(summaries)

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn.functional import normalize
 
 from align_mol.config import Objective
 from align_mol.core.preferences import Comparisons, fit_linear
@@ -13,18 +15,27 @@ _FILE = "probe.safetensors"
 
 
 def version(context: Context, objective: Objective) -> Any:
-    return None
+    return "unit length, with the last token"
+
+
+def _inputs(features: Tensor, probe: dict[str, Tensor]) -> Tensor:
+    """Standardized, then of length 1, so that an unusual reply does not get an extreme score for being unusual.
+
+    A probe from release 0.1 has no `spread`, and reads the first two thirds of the features as they are.
+    """
+    centred = features[:, : len(probe["mean"])] - probe["mean"]
+    return normalize(centred / probe["spread"]) if "spread" in probe else centred
 
 
 def fit(replies: Replies, pairs: Comparisons, objective: Objective, folder: Path) -> HeldOut:
-    """Pairs fix scores only up to a constant, which is set so that the labeled replies average 0."""
+    """Pairs fix scores only up to a constant, which is set so that the labeled replies average about 0."""
     features, _ = replies.reading
-    mean, spread = features.mean(0), features.std(0).clamp_min(1e-6)
-    weight, margins = fit_linear((features - mean) / spread, pairs)
-    save_file({"mean": mean, "weight": weight / spread}, folder / _FILE)
+    probe = {"mean": features.mean(0), "spread": features.std(0).clamp_min(1e-6)}
+    weight, margins = fit_linear(_inputs(features, probe), pairs)
+    save_file(probe | {"weight": weight}, folder / _FILE)
     return HeldOut(pairs, margins)
 
 
 def load(context: Context, objective: Objective, folder: Path) -> RewardModel:
     probe = load_file(folder / _FILE)
-    return lambda replies: checked((replies.reading[0] - probe["mean"]) @ probe["weight"], replies, "The probe")
+    return lambda replies: checked(_inputs(replies.reading[0], probe) @ probe["weight"], replies, "The probe")

@@ -21,13 +21,16 @@ from align_mol.run_folder import summary
 from align_mol.storage import Shards, atomic, fingerprint, write_json
 from align_mol.terminal import progress, say
 from align_mol.training.examples import Examples
+from align_mol.training.labeled import labeled_rows, training_pairs
 from align_mol.training.loop import Trainer
 
 
 def distill(job: Job, pseudo_labels: dict[str, Any]) -> dict[str, Any]:
     config = job.config
     points, conditioned = config.weights(), config.method == "conditioned"
-    settings = config.training.model_dump(exclude={"method", "report_to"})
+    settings = config.training.model_dump(exclude={"method", "report_to", "data"})
+    if config.training.data != "pool":
+        settings[config.training.data] = training_pairs(job)
     base_key = fingerprint(pseudo_labels["fingerprint"], settings, config.sampling.model_dump(), config.seed)
     keys = {name: fingerprint(base_key, None if conditioned else weights) for name, weights in points.items()}
     key = fingerprint(keys, points, job.source.base)
@@ -69,9 +72,11 @@ def distill(job: Job, pseudo_labels: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_examples(job: Job) -> tuple[Examples, Examples]:
-    """The pseudo-labeled prompts to train on, and the held-out ones."""
+    """What `training.data` says to train on, and the pool's held-out prompts."""
     rows, names = Shards(job.folder.pseudo_labels).read().values(), job.config.names
     training, held_out = ([row for row in rows if row["held_out"] == flag] for flag in (False, True))
+    if job.config.training.data != "pool":
+        training = labeled_rows(job) + (training if job.config.training.data == "both" else [])
     if unserved := set(names) - {name for row in training for name in row["objectives"]}:
         raise AlignMolError(f"Every prompt in the pool of '{unserved.pop()}' is held out. Give it more prompts.")
     return Examples.from_rows(training, names), Examples.from_rows(held_out, names)
@@ -90,9 +95,9 @@ def _train(job: Job, trainer: Trainer, title: str, folder: Path) -> None:
 
 def _held_out_risk(job: Job, factors: lora.Factors, held_out: Examples, weights: Weights) -> dict[str, Any]:
     """The adapter's risk, and by how much it and the base exceed the least that any policy could have."""
-    settings, policy = job.config.training, job.policy
-    with torch.no_grad(), lora.applied(policy.model, factors):
-        scores = torch.cat([batch.scores(policy, settings.beta).cpu() for batch in held_out.batches(policy)])
+    settings = job.config.training
+    with lora.applied(job.policy.model, factors):
+        scores = held_out.all_scores(job.policy, settings.beta)
     divergence, point = DIVERGENCES[settings.divergence], torch.tensor(weights, dtype=torch.float64)
     least = least_risk(held_out.targets, point, divergence, settings.scalarization)
     ours, base = (risks(values.double(), held_out.targets, divergence) for values in (scores, 0 * scores))

@@ -30,7 +30,8 @@ Wanted = tuple[Prompt, list[Candidate]]
 
 
 def pseudo_label(job: Job, rewards: dict[str, Any]) -> dict[str, Any]:
-    config, prompts = job.config, job.inputs.pool.prompts
+    config = job.config
+    prompts = [prompt for prompt in job.inputs.pool.prompts if prompt.held_out or config.training.data != "labels"]
     wanted = [(prompt, candidates_for(prompt, config)) for prompt in prompts]
     key = fingerprint(
         job.policy_key,

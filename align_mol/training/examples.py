@@ -79,8 +79,12 @@ class Examples:
 
     def scores(self, policy: Policy, beta: float) -> Tensor:
         """s = β · log(π(reply) / π_base(reply)), as [P, N], from one forward pass."""
-        present = self.targets.present
-        log_probs = torch.zeros_like(self.base_log_probs).masked_scatter(
-            present, scoring.log_probs(policy, self.exchanges)
-        )
-        return beta * (log_probs - self.base_log_probs)
+        return self._scores(scoring.log_probs(policy, self.exchanges), beta)
+
+    def all_scores(self, policy: Policy, beta: float) -> Tensor:
+        """`scores` for any number of prompts, with no gradient."""
+        return self._scores(scoring.all_log_probs(policy, self.exchanges), beta)
+
+    def _scores(self, log_probs: Tensor, beta: float) -> Tensor:
+        padded = torch.zeros_like(self.base_log_probs).masked_scatter(self.targets.present, log_probs)
+        return beta * (padded - self.base_log_probs)

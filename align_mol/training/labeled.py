@@ -1,0 +1,49 @@
+"""Labeled pairs as rows to train on. Training on them alone is λ-weighted DPO."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from align_mol.core.risk import VETO_MARGIN
+from align_mol.data.conversations import opening
+from align_mol.data.labels import Pair
+from align_mol.errors import AlignMolError
+from align_mol.job import Job
+from align_mol.policy import scoring
+from align_mol.storage import Row
+
+
+def training_pairs(job: Job) -> dict[str, list[Pair]]:
+    """Each objective's pairs, but for those on a prompt of an evaluation set."""
+    tested = {opening(prompt.messages) for pool in job.inputs.prompt_sets.values() for prompt in pool.prompts}
+    pairs = {
+        name: [pair for pair in labels.pairs if opening(pair.prompt) not in tested]
+        for name, labels in job.inputs.labels.items()
+    }
+    if job.config.training.data == "labels" and (bare := [name for name, some in pairs.items() if not some]):
+        raise AlignMolError(f"Every labeled prompt of '{bare[0]}' is in an evaluation set. Evaluate on other prompts.")
+    return pairs
+
+
+def labeled_rows(job: Job) -> list[Row]:
+    """A row like those of `pseudo_labels/` for each pair: two candidates, in the pool of its objective only."""
+    pairs = [(name, pair) for name, some in training_pairs(job).items() for pair in some]
+    exchanges = [job.chat.exchange(pair.prompt, [pair.first, pair.second]) for _, pair in pairs]
+    base: Tensor = scoring.all_log_probs(job.policy, exchanges).view(-1, 2)
+    return [
+        {
+            "messages": exchange.messages,
+            "objectives": [name],
+            "prompt_ids": exchange.prompt_ids,
+            **dict(zip(("candidates", "candidate_ids", "cut"), zip(*exchange.replies, strict=True), strict=True)),
+            "base_log_probs": log_probs,
+            "rewards": {other: _rewards(pair) if other == name else [0.0, 0.0] for other in job.config.names},
+            "vetoed": [False, False],
+        }
+        for (name, pair), exchange, log_probs in zip(pairs, exchanges, base.tolist(), strict=True)
+    ]
+
+
+def _rewards(pair: Pair) -> Sequence[float]:
+    return [float(torch.tensor(pair.target).logit().clamp(-VETO_MARGIN, VETO_MARGIN)), 0.0]

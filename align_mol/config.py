@@ -1,88 +1,22 @@
 """Every setting, with its default and its limits. docs/configuration.md explains them."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    PlainSerializer,
     PositiveFloat,
     PositiveInt,
-    ValidationInfo,
     model_validator,
 )
 
+from align_mol.config_types import Answer, Folder, Function, ModelName, Name, Section, Source, Sources
 from align_mol.core import tradeoffs
 from align_mol.errors import AlignMolError
 
 MAX_TRADEOFFS = 500
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class HubData(Section):
-    """The arguments of `datasets.load_dataset`."""
-
-    dataset: str
-    split: str = "train"
-    name: str | None = None
-    data_dir: str | None = None
-    revision: str | None = None
-
-
-def _locate(path: str | Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path())
-    return (folder / Path(path).expanduser()).resolve()
-
-
-def _source(value: Any, info: ValidationInfo) -> Any:
-    if isinstance(value, str | Path):
-        return _locate(value, info)
-    if isinstance(value, dict):
-        return HubData.model_validate(value)
-    if isinstance(value, HubData | list) or hasattr(value, "column_names"):
-        return value
-    raise ValueError("give a file's path, {dataset: NAME} for a data set on the hub, a Dataset or a list of rows")
-
-
-def _model_name(value: Any, info: ValidationInfo) -> Any:
-    is_folder = isinstance(value, str | Path) and _locate(value, info).is_dir()
-    return str(_locate(value, info)) if is_folder or isinstance(value, Path) else value
-
-
-def _function(value: Any, info: ValidationInfo) -> Any:
-    if callable(value):
-        return value
-    file, _, name = str(value).rpartition(":")
-    if not file.endswith(".py") or not name.isidentifier():
-        raise ValueError("write it as FILE.py:NAME")
-    return f"{_locate(file, info)}:{name}"
-
-
-def _written(value: Any) -> Any:
-    if isinstance(value, HubData):
-        return value.model_dump(exclude_none=True)
-    return str(value) if isinstance(value, str | Path) else "(in memory)"
-
-
-def _name(value: str) -> str:
-    if not value.replace("-", "_").isidentifier() or len(value) > 40:
-        raise ValueError("a name has up to 40 letters, digits, '-' and '_', and starts with a letter")
-    return value
-
-
-Source = Annotated[Any, BeforeValidator(_source), PlainSerializer(_written)]
-ModelName = Annotated[str, BeforeValidator(_model_name)]
-Function = Annotated[str | Callable[..., Any], BeforeValidator(_function), PlainSerializer(_written)]
-Name = Annotated[str, AfterValidator(_name)]
 
 
 class Finetune(Section):
@@ -93,9 +27,34 @@ class Finetune(Section):
     rank: PositiveInt = 16
 
 
-class Objective(Section):
-    labels: Source | None = None
-    test_labels: Source | None = None
+class Server(Section):
+    """An OpenAI-compatible endpoint."""
+
+    url: str = Field(pattern=r"^https?://")
+    model: str
+    api_key_env: str | None = None
+    concurrency: int = Field(default=8, ge=1, le=1024)
+
+
+class Rubric(Section):
+    question: str = Field(min_length=1)
+    answers: list[Answer] = Field(default=["No", "Yes"], min_length=2)
+    model: ModelName | None = None
+    server: Server | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.model and self.server:
+            raise ValueError("choose one of model and server")
+        if len({answer.casefold() for answer in self.answers}) < len(self.answers):
+            raise ValueError("`answers` has one twice")
+        return self
+
+
+class Reward(Section):
+    """How replies are scored, for training or by a judge."""
+
+    labels: Sources = None
     column: str | None = None
     max_labels: PositiveInt | None = None
     finetune: Annotated[Finetune | None, BeforeValidator(lambda v: {} if v is True else None if v is False else v)] = (
@@ -105,10 +64,9 @@ class Objective(Section):
     label: str | int | None = None
     sees: Literal["conversation", "reply"] | None = None
     function: Function | None = None
+    rubric: Annotated[Rubric | None, BeforeValidator(lambda v: {"question": v} if isinstance(v, str) else v)] = None
     minimize: bool = False
     veto: float | None = None
-    hint: str | None = None
-    prompts: Source | None = None
 
     @property
     def kind(self) -> str:
@@ -117,23 +75,40 @@ class Objective(Section):
     @property
     def direction(self) -> int:
         """−1 where a lower score is better. A model that is fitted here always scores better replies higher."""
-        return -1 if self.minimize and self.kind in ("reward_model", "function") else 1
+        return -1 if self.minimize and self.kind not in ("probe", "finetune") else 1
+
+    def scorer(self, policy: str) -> tuple[Any, ...]:
+        """What makes this the same model as another. A new question or calibration does not make a new model."""
+        if self.rubric:
+            return "rubric", self.rubric.server.model if self.rubric.server else self.rubric.model or policy
+        if self.kind in ("probe", "finetune"):
+            return self.kind, self.labels, self.column
+        return self.kind, self.reward_model or self.function
+
+    def violates(self, score: float) -> bool:
+        return self.veto is not None and self.direction * score < self.direction * self.veto
 
     def _chosen_kinds(self) -> list[str]:
-        return [key for key in ("finetune", "reward_model", "function") if getattr(self, key) is not None]
+        return [key for key in ("finetune", "reward_model", "function", "rubric") if getattr(self, key) is not None]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if len(self._chosen_kinds()) > 1:
             raise ValueError(f"choose one of {' and '.join(self._chosen_kinds())}")
         if self.labels is None and self.kind in ("probe", "finetune"):
-            raise ValueError("give `labels`, a `reward_model` or a `function`")
-        for key, needed in ("label", "reward_model"), ("sees", "reward_model"), ("max_labels", "labels"):
-            if getattr(self, key) is not None and getattr(self, needed) is None:
+            raise ValueError("give `labels`, a `reward_model`, a `function` or a `rubric`")
+        needs = dict.fromkeys(("label", "sees"), "reward_model")
+        for key, needed in (needs | dict.fromkeys(("max_labels", "column", "test_labels"), "labels")).items():
+            if getattr(self, key, None) is not None and getattr(self, needed) is None:
                 raise ValueError(f"`{key}` has no effect without `{needed}`")
-        if self.labels is None and (self.test_labels is not None or self.column is not None):
-            raise ValueError("`test_labels` and `column` have no effect without `labels`")
         return self
+
+
+class Objective(Reward):
+    test_labels: Sources = None
+    hint: str | None = None
+    prompts: Source | None = None
+    judge: Reward | None = None
 
 
 class Sampling(Section):
@@ -170,13 +145,14 @@ class Evaluation(Section):
     prompt_sets: dict[Name, Source] = {}
     max_prompts: PositiveInt | None = None
     samples: int = Field(default=1, ge=1, le=64)
+    adapters: dict[Name, ModelName] = {}
 
 
 class Config(Section):
     model: ModelName
     objectives: dict[Name, Objective] = Field(min_length=1)
     prompts: Source | None = None
-    output_dir: Annotated[Path, AfterValidator(_locate)] = Field(default=Path("runs/default"), validate_default=True)
+    output_dir: Folder = Field(default=Path("runs/default"), validate_default=True)
     max_prompts: int | None = Field(default=None, ge=2)
     max_prompt_tokens: int = Field(default=2048, ge=16)
     tradeoffs: int | list[dict[str, float]] = 5
@@ -190,6 +166,23 @@ class Config(Section):
     @property
     def names(self) -> list[str]:
         return list(self.objectives)
+
+    @property
+    def judges(self) -> dict[str, str]:
+        """For each objective, the key in `rewards` of the model that judges it."""
+        return {name: f"{name}.judge" if objective.judge else name for name, objective in self.objectives.items()}
+
+    @property
+    def vetoes(self) -> dict[str, str]:
+        """For each objective with a veto, the key in `rewards` of the model whose veto the evaluation counts."""
+        rewards = self.rewards
+        return {name: key for name in self.names for key in (name, self.judges[name]) if rewards[key].veto is not None}
+
+    @property
+    def rewards(self) -> dict[str, Reward]:
+        """The objectives' reward models, and the separate judges."""
+        separate = {self.judges[name]: o.judge for name, o in self.objectives.items() if o.judge}
+        return {**self.objectives, **separate}
 
     @property
     def hints(self) -> list[str]:
@@ -233,6 +226,8 @@ class Config(Section):
             longest = max(len(name.encode()) for name in self.weights())
         except AlignMolError as error:
             raise ValueError(f"tradeoffs: {error}") from None
+        if taken := {tradeoffs.BASE, *self.weights()} & set(self.evaluation.adapters):
+            raise ValueError(f"evaluation.adapters: the name '{taken.pop()}' is taken. Choose another")
         if longest > 240:
             raise ValueError("objectives: together the names are too long for an adapter's folder name. Shorten them")
         return self

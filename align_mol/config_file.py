@@ -7,7 +7,8 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
-from align_mol.config import Config, HubData, Section
+from align_mol.config import Config
+from align_mol.config_types import HubData, Section
 from align_mol.errors import AlignMolError, suggest
 
 ConfigLike = Config | Mapping[str, Any] | str | Path
@@ -34,7 +35,7 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Mapping):
         settings, folder, origin = dict(source), Path(), "The config"
     else:
-        settings, folder, origin = _read(Path(source)), Path(source).parent, str(source)
+        settings, folder, origin = read_settings(Path(source)), Path(source).parent, str(source)
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -47,7 +48,7 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
         raise AlignMolError(f"{origin} is not valid:{problems}") from None
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> dict[str, Any]:
     try:
         settings = _parse(path.read_bytes(), str(path))
     except OSError as error:

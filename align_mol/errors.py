@@ -13,3 +13,7 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     names = list(valid)
     nearest = get_close_matches(wrong, names, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+class NoTradeoffError(AlignMolError):
+    """`pick` found no trade-off that surely meets the floors and caps."""

@@ -26,7 +26,9 @@ def check(config: ConfigLike) -> dict[str, Any]:
         if labels := inputs.labels.get(name):
             objectives[name] |= {"shape": labels.shape, "rows": labels.rows, "pairs": len(labels.pairs)}
             objectives[name]["skipped"] = labels.skipped
-        if model := objective.reward_model or (objective.finetune and objective.finetune.model):
+    for reward in config.rewards.values():
+        part = reward.finetune or reward.rubric
+        if model := reward.reward_model or (part and part.model):
             ModelSource.locate(model)
     return {
         "objectives": objectives,
@@ -75,7 +77,7 @@ def notes(config: Config, inputs: Inputs) -> Iterator[str]:
             yield f"Left out of {place}: {count} {reason}."
     memberships = {frozenset(prompt.objectives) for prompt in inputs.pool.prompts}
     for first, second in combinations(config.names, 2):
-        if not any({first, second} <= names for names in memberships):
+        if memberships and not any({first, second} <= names for names in memberships):
             yield (
                 f"The pools of '{first}' and '{second}' share no prompt, so the weights trade them off only as far as "
                 "the model generalizes from one pool to the other."

@@ -60,8 +60,8 @@ class Job:
 
     def reward_model(self, name: str) -> RewardModel:
         if name not in self._reward_models:
-            objective = self.config.objectives[name]
-            self._reward_models[name] = kind_of(objective).load(self, objective, self.folder.reward(name))
+            reward = self.config.rewards[name]
+            self._reward_models[name] = kind_of(reward).load(self, reward, self.folder.reward(name))
         return self._reward_models[name]
 
     def release_reward_models(self) -> None:
@@ -79,14 +79,15 @@ class Job:
         return broadcast_object_list(result)[0] if self.processes.num_processes > 1 else result[0]
 
     @contextmanager
-    def opened(self) -> Iterator["Job"]:
+    def opened(self, save_config: bool = True) -> Iterator["Job"]:
         """Hold the run folder against other runs."""
         with ExitStack() as stack:
 
             def take() -> None:
                 self.folder.claim()
                 stack.enter_context(FileLock(self.folder.path / ".lock", blocking=False))
-                self.folder.save_config(self.config)
+                if save_config:
+                    self.folder.save_config(self.config)
 
             try:
                 self.once(take)

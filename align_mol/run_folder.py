@@ -9,7 +9,7 @@ import yaml
 
 from align_mol.config import Config
 from align_mol.errors import AlignMolError
-from align_mol.storage import Shards, atomic, read_json, write_json
+from align_mol.storage import Row, Shards, read_json, write_json, write_text
 
 FORMAT = 1
 _LIBRARIES = ("align-mol", "torch", "transformers", "peft", "trl", "accelerate", "datasets")
@@ -35,6 +35,15 @@ class RunFolder:
     def results(self) -> Path:
         return self.path / "results.json"
 
+    @property
+    def saved_config(self) -> Path:
+        return self.path / "resolved_config.yaml"
+
+    @property
+    def reports(self) -> tuple[Path, Path, Path]:
+        """The page, the picture and the table that are made from the results."""
+        return self.path / "report.html", self.path / "front.png", self.path / "results.csv"
+
     def reward(self, objective: str) -> Path:
         return self.path / "rewards" / objective
 
@@ -55,6 +64,29 @@ class RunFolder:
             raise AlignMolError(f"{self.path} was written by a newer align-mol. Upgrade to open it.")
         return manifest
 
+    @classmethod
+    def at(cls, run: str | Path) -> "RunFolder":
+        folder = cls(Path(run).expanduser().resolve())
+        folder.manifest()
+        return folder
+
+    def finished(self, part: Path) -> dict[str, Any]:
+        """What a stage that must have run says of its output."""
+        if found := read_json(part) if part.is_file() else summary(part):
+            return found
+        raise AlignMolError(f"{self.path} has no {part.name} yet. Finish it with `align-mol run`.")
+
+    def evaluated(self) -> dict[str, Any]:
+        results = self.finished(self.results)
+        if "fronts" not in results:
+            raise AlignMolError(
+                f"{self.path} is from release 0.1. Bring its figures up to date: `align-mol evaluate RUN`."
+            )
+        return results
+
+    def replies(self) -> list[Row]:
+        return list(Shards(self.evaluation).rows())
+
     def claim(self) -> None:
         """Make the folder a run's, unless it holds something else that a run might overwrite."""
         if (self.path / "manifest.json").exists():
@@ -65,9 +97,9 @@ class RunFolder:
             write_json(self.path / "manifest.json", {"align_mol_format": FORMAT, "stages": {}})
 
     def save_config(self, config: Config) -> None:
-        with atomic(self.path / "resolved_config.yaml") as draft:
-            settings = config.model_dump(mode="json")
-            draft.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        write_text(
+            self.saved_config, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        )
 
     def finish(self, stage: str, key: str) -> None:
         """Note in the manifest the fingerprint of the inputs that a stage last ran on."""

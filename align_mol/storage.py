@@ -31,9 +31,13 @@ def atomic(path: Path, keep: bool = True) -> Iterator[Path]:
             draft.replace(path)
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_text(path: Path, text: str) -> None:
     with atomic(path) as draft:
-        draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
 def read_json(path: Path) -> Any:
@@ -54,12 +58,15 @@ class Shards:
             with atomic(self.folder / f"{name or fingerprint([row['key'] for row in rows])}.parquet") as draft:
                 pq.write_table(pa.Table.from_pylist(rows), draft, compression="zstd")
 
-    def read(self) -> dict[str, Row]:
-        """Every row, by its `key`."""
+    def rows(self, columns: list[str] | None = None) -> Iterator[Row]:
         import pyarrow.parquet as pq
 
-        shards = sorted(self.folder.glob("*.parquet"))
-        return {row["key"]: row for shard in shards for row in pq.ParquetFile(shard).read().to_pylist()}
+        for shard in sorted(self.folder.glob("*.parquet")):
+            yield from pq.ParquetFile(shard).read(columns).to_pylist()
+
+    def read(self) -> dict[str, Row]:
+        """Every row, by its `key`."""
+        return {row["key"]: row for row in self.rows()}
 
 
 class Table:

@@ -1,108 +1,142 @@
-"""Using a finished run. These read only its `adapters/` folder, and execute nothing from it."""
+"""Exporting and loading a finished run's adapters. This needs only `adapters/`, and executes nothing from the run."""
 
 import shutil
 import tempfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from align_mol.config import Sampling
-from align_mol.core.tradeoffs import label, normalize
-from align_mol.data.conversations import Messages
+from align_mol.core.tradeoffs import Weights, label, normalize
 from align_mol.errors import AlignMolError
-from align_mol.run_folder import RunFolder, summary
-from align_mol.storage import atomic
-from align_mol.terminal import say
+from align_mol.report.cards import card
+from align_mol.run_folder import RunFolder
+from align_mol.storage import atomic, read_json
+
+if TYPE_CHECKING:
+    from align_mol.policy.lora import Factors
+
+_MERGED_DTYPES = "float32", "float16", "bfloat16"
 
 
-def _open(run: str | Path) -> tuple[Path, dict[str, Any]]:
-    folder = RunFolder(Path(run).expanduser())
-    folder.manifest()
-    if not (found := summary(folder.adapters)):
-        raise AlignMolError(f"{run} has no adapters yet. Finish it with `align-mol run`.")
-    return folder.adapters, found
+@dataclass(frozen=True)
+class Adapters:
+    folder: RunFolder
+    found: dict[str, Any]  # their summary
 
+    @classmethod
+    def of(cls, run: str | Path) -> "Adapters":
+        folder = RunFolder.at(run)
+        return cls(folder, folder.finished(folder.adapters))
 
-def export(run: str | Path, weights: Mapping[str, float], out: str | Path) -> Path:
-    """Write the adapter for these weights to the new folder `out`, as a plain PEFT LoRA."""
-    adapters, found = _open(run)
-    point = normalize(weights, found["objectives"])
-    name, out = label(point, found["objectives"]), Path(out).expanduser().resolve()
-    if out.is_file() or any(out.glob("*")):
-        raise AlignMolError(f"{out} is not empty. Choose a new folder.")
-    if name not in found["tradeoffs"] and found["method"] != "conditioned":
-        raise AlignMolError(
-            f"This run trained each trade-off separately, and has: {', '.join(found['tradeoffs'])}. "
-            "Add yours to `tradeoffs`, or set `training.method: conditioned` to get any weights."
-        )
-    with atomic(out) as draft:
-        if name in found["tradeoffs"]:
-            shutil.copytree(adapters / name, draft)
+    def locate(self, weights: Mapping[str, float]) -> tuple[Weights, Path | None]:
+        """The weights as a point, and its adapter's folder if the run wrote one."""
+        point = normalize(weights, self.found["objectives"])
+        if (name := label(point, self.found["objectives"])) in self.found["tradeoffs"]:
+            return point, self.folder.adapters / name
+        if self.found["method"] != "conditioned":
+            raise AlignMolError(
+                f"This run trained each trade-off separately, and has: {', '.join(self.found['tradeoffs'])}. "
+                "Add yours to `tradeoffs`, or set `training.method: conditioned` to get any weights."
+            )
+        return point, None
+
+    def factors(self, weights: Mapping[str, float]) -> "Factors":
+        point, stored = self.locate(weights)
+        from align_mol.policy import lora
+        from align_mol.policy.conditioned import ConditionedLora
+
+        if stored:
+            return lora.read(stored)
+        home = self.folder.adapters
+        start = lora.read(home / "start") if (home / "start").exists() else {}
+        return lora.concatenate(start, ConditionedLora.load(home / "conditioned.safetensors").factors(point))
+
+    def write(self, weights: Mapping[str, float], out: Path) -> None:
+        if stored := self.locate(weights)[1]:
+            shutil.copytree(stored, out)
         else:
             from align_mol.policy import lora
-            from align_mol.policy.conditioned import ConditionedLora
 
-            start = lora.read(adapters / "start") if (adapters / "start").exists() else {}
-            factors = ConditionedLora.load(adapters / "conditioned.safetensors").factors(point)
-            lora.write(lora.concatenate(start, factors), draft, found["base_model"])
+            lora.write(self.factors(weights), out, self.found["base_model"])
+
+    def base(self, device: Any = None, dtype: str | None = None) -> Any:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        from align_mol.policy.model import choose_dtype, load_weights
+
+        place: torch.device = torch.device(
+            device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        )
+        return load_weights(
+            AutoModelForCausalLM, self.found["base_model"], place, choose_dtype(dtype or self.found["dtype"], place)
+        )
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.folder.adapters / "tokenizer", trust_remote_code=False)
+
+
+def export(
+    run: str | Path, weights: Mapping[str, float], out: str | Path, merge: bool = False, dtype: str | None = None
+) -> Path:
+    """Write the adapter for these weights to the new folder `out`: a plain PEFT LoRA, or a whole model if `merge`.
+
+    A merged model is float32 by default, because bfloat16 weights are too coarse to hold a small update.
+    """
+    adapters, out = Adapters.of(run), Path(out).expanduser().resolve()
+    point, _ = adapters.locate(weights)
+    if out.is_file() or any(out.glob("*")):
+        raise AlignMolError(f"{out} is not empty. Choose a new folder.")
+    if dtype and (not merge or dtype not in _MERGED_DTYPES):
+        raise AlignMolError(f"A dtype goes with --merge, and is one of {', '.join(_MERGED_DTYPES)}.")
+    with atomic(out) as draft:
+        if merge:
+            _write_merged(run, weights, draft, dtype or "float32")
+        else:
+            adapters.write(weights, draft)
+        results = read_json(adapters.folder.results) if adapters.folder.results.exists() else {}
+        (draft / "README.md").write_text(card(results | {"adapters": adapters.found}, point, merge), encoding="utf-8")
     return out
+
+
+def _write_merged(run: str | Path, weights: Mapping[str, float], out: Path, dtype: str) -> None:
+    import torch
+
+    model, tokenizer = load(run, weights, "cpu", "float32")
+    head = model.get_output_embeddings()
+    if hasattr(head, "base_layer"):  # an update of the head must not reach embeddings that are tied to it
+        head.base_layer.weight = torch.nn.Parameter(head.base_layer.weight.clone())
+        model.config.tie_word_embeddings = False
+    model.merge_and_unload().to(getattr(torch, dtype)).save_pretrained(out)
+    tokenizer.save_pretrained(out)
 
 
 def load(
     run: str | Path, weights: Mapping[str, float], device: Any = None, dtype: str | None = None
 ) -> tuple[Any, Any]:
     """The PeftModel for these weights, and its tokenizer. By default on the best device, in the run's `dtype`."""
-    adapters, found = _open(run)
+    adapters = Adapters.of(run)
     with tempfile.TemporaryDirectory() as scratch:
-        adapter = export(run, weights, Path(scratch) / "adapter")
-
-        import torch
+        adapters.write(weights, Path(scratch) / "adapter")
         from peft import PeftModel
-        from transformers import AutoModelForCausalLM, AutoTokenizer
 
-        from align_mol.policy.model import choose_dtype, load_weights
-
-        device = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        base = load_weights(
-            AutoModelForCausalLM, found["base_model"], device, choose_dtype(dtype or found["dtype"], device)
-        )
-        tokenizer = AutoTokenizer.from_pretrained(adapters / "tokenizer", trust_remote_code=False)
-        return PeftModel.from_pretrained(base, adapter), tokenizer
+        model = PeftModel.from_pretrained(adapters.base(device, dtype), Path(scratch) / "adapter")
+    model.align_mol_adapters = adapters
+    return model, adapters.tokenizer()
 
 
-def generate(
-    run: str | Path,
-    weights: Mapping[str, float],
-    prompt: str | Messages,
-    max_new_tokens: int | None = None,
-    temperature: float | None = None,
-    seed: int | None = None,
-) -> str:
-    """One reply, sampled as the run sampled. A temperature of 0 takes the likeliest token."""
-    _, found = _open(run)
-    model, tokenizer = load(run, weights)
+def set_weights(model: Any, weights: Mapping[str, float]) -> None:
+    """Switch a model from `load` to other weights, in place."""
+    adapters = getattr(model, "align_mol_adapters", None)
+    if adapters is None:
+        raise AlignMolError("set_weights takes a model from align_mol.load.")
+    if Adapters.of(adapters.folder.path).found["fingerprint"] != adapters.found["fingerprint"]:
+        raise AlignMolError(f"{adapters.folder.path} has new adapters since this model was loaded. Load it again.")
+    from peft import set_peft_model_state_dict
 
-    import torch
-    from transformers import GenerationConfig
+    from align_mol.policy import lora
 
-    from align_mol.policy.source import ModelSource
-
-    sampling = Sampling(**found["sampling"])
-    length = max_new_tokens or sampling.max_new_tokens
-    chat = ModelSource.locate(found["base_model"]).chat(found["max_prompt_tokens"], length, tokenizer)
-    ids, shortened = chat.fit_prompt([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-    if shortened:
-        say(f"The prompt was shortened to {len(ids)} tokens.")
-    temperature = sampling.temperature if temperature is None else temperature
-    drawing = (
-        {"do_sample": True, "temperature": temperature, "top_p": sampling.top_p, "top_k": 0} if temperature else {}
-    )
-    # Replaces the checkpoint's own settings, such as a repetition penalty.
-    model.get_base_model().generation_config = GenerationConfig(
-        max_new_tokens=length, eos_token_id=sorted(chat.stop_ids), pad_token_id=chat.end_of_turn, **drawing
-    )
-    if seed is not None:
-        torch.manual_seed(seed)
-    tokens = torch.tensor([ids], device=model.device)
-    output = model.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens))
-    return chat.sampled(output[0, len(ids) :].tolist()).text
+    set_peft_model_state_dict(model, lora.state_dict(adapters.factors(weights)))

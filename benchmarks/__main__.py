@@ -8,7 +8,7 @@ import typer
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SECTIONS = ["steering", "front", "training", "sampling", "interfaces", "labels"]
+SECTIONS = ["steering", "front", "training", "sampling", "interfaces", "labels", "judged"]
 
 
 def main(
@@ -24,10 +24,18 @@ def main(
     page: Annotated[Path | None, typer.Option(help="Default: docs/benchmarks.md for the default model.")] = None,
 ) -> None:
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
-    from benchmarks import few_labels, front, interfaces, random_model, steering, throughput
+    from benchmarks import few_labels, front, interfaces, judged, random_model, steering, throughput
     from benchmarks.harness import Bench
 
-    sections = steering.run, front.run, throughput.training, throughput.sampling, interfaces.run, few_labels.run
+    sections = (
+        steering.run,
+        front.run,
+        throughput.training,
+        throughput.sampling,
+        interfaces.run,
+        few_labels.run,
+        judged.run,
+    )
     runners = dict(zip(SECTIONS, sections, strict=True))
     if random_size:
         model = str(random_model.build(random_size, work.resolve() / f"random-{random_size}", data))

@@ -7,6 +7,7 @@ import numpy as np
 
 import align_mol
 from align_mol import Config
+from align_mol.core.front import hypervolumes
 from align_mol.core.tradeoffs import Weights, grid, label
 from benchmarks import quality, trainers
 from benchmarks.harness import Bench, markdown
@@ -29,7 +30,7 @@ def prepare(config: Config) -> dict[str, Any]:
     return align_mol.pseudo_label(config)
 
 
-def _config(bench: Bench) -> Config:
+def front_config(bench: Bench) -> Config:
     """The example's 216 training prompts, with 100 more held out for tuning. The prompt sets are the test."""
     changes = [
         f"model={bench.model}",
@@ -40,7 +41,7 @@ def _config(bench: Bench) -> Config:
     return align_mol.load_config(EXAMPLE, [*changes, "evaluation.samples=2"])
 
 
-def _folder(config: Config, method: Any, point: Weights | None = None) -> Path:
+def folder_of(config: Config, method: Any, point: Weights | None = None) -> Path:
     folder = config.output_dir.with_name("adapters") / "".join(c if c.isalnum() else "_" for c in str(method))
     return folder if point is None else folder / label(point, config.names)
 
@@ -53,8 +54,8 @@ def _tune_trl(bench: Bench, config: Config) -> tuple[Dpo, dict[Dpo, dict[str, fl
     trials: dict[Dpo, dict[str, float]] = {}
 
     def fit(settings: Dpo) -> float:
-        timed = bench.measure(trainers.trl, config, TUNED_AT, settings, _folder(config, settings))
-        trials[settings] = timed | bench.measure(quality.fit, config, _folder(config, settings, TUNED_AT), TUNED_AT)
+        timed = bench.measure(trainers.trl, config, TUNED_AT, settings, folder_of(config, settings))
+        trials[settings] = timed | bench.measure(quality.fit, config, folder_of(config, settings, TUNED_AT), TUNED_AT)
         return trials[settings]["fit"]
 
     best = Dpo(1, 4, 1e-3, lean_head=True)
@@ -65,21 +66,21 @@ def _tune_trl(bench: Bench, config: Config) -> tuple[Dpo, dict[Dpo, dict[str, fl
 
 
 def run(bench: Bench) -> str:
-    config = _config(bench)
+    config = front_config(bench)
     bench.measure(prepare, config)
     lean, trials = _tune_trl(bench, config)
     stock = lean._replace(lean_head=False)
 
     seconds = {
-        name: bench.measure(trainers.ours, config, POINTS, name == OURS, _folder(config, name))["seconds"]
+        name: bench.measure(trainers.ours, config, POINTS, name == OURS, folder_of(config, name))["seconds"]
         for name in (OURS, SEPARATE)
     }
-    corners = [_folder(config, stock, corner) for corner in CORNERS]
+    corners = [folder_of(config, stock, corner) for corner in CORNERS]
     for settings, suffix in (stock, ""), (lean, ", lean head"):
         each = {
-            p: bench.measure(trainers.trl, config, p, settings, _folder(config, settings))["seconds"] for p in POINTS
+            p: bench.measure(trainers.trl, config, p, settings, folder_of(config, settings))["seconds"] for p in POINTS
         }
-        blending = bench.measure(trainers.soups, config, corners, POINTS, _folder(config, SOUPS))["seconds"]
+        blending = bench.measure(trainers.soups, config, corners, POINTS, folder_of(config, SOUPS))["seconds"]
         seconds |= {
             TRL + suffix: sum(each.values()),
             SOUPS + suffix: sum(each[corner] for corner in CORNERS) + blending,
@@ -91,7 +92,7 @@ def run(bench: Bench) -> str:
     for point in POINTS:
         # At a corner the soup is TRL's adapter.
         adapters = {
-            name: _folder(config, m, point) for name, m in methods.items() if name != SOUPS or point not in CORNERS
+            name: folder_of(config, m, point) for name, m in methods.items() if name != SOUPS or point not in CORNERS
         }
         found = bench.measure(quality.at_matched_kl, config, adapters)
         matched.append({SOUPS: found[TRL]} | found)
@@ -100,7 +101,7 @@ def run(bench: Bench) -> str:
 
 
 def _times(seconds: dict[str, float], wins: dict[str, np.ndarray]) -> str:
-    volumes = {name: quality.hypervolumes(front) for name, front in wins.items()}
+    volumes = {name: hypervolumes(front) for name, front in wins.items()}
     rows = []
     for name, taken in seconds.items():
         row = [name, f"{taken:.0f}", "", "", ""]
@@ -109,8 +110,7 @@ def _times(seconds: dict[str, float], wins: dict[str, np.ndarray]) -> str:
         if name != OURS:
             row[2] = f"{taken / seconds[OURS]:.1f}×"
         if name != OURS and name in volumes:
-            share = volumes[OURS] / volumes[name]
-            row[4] = "{:.0%} ({:.0%} to {:.0%})".format(share[0], *np.quantile(share[1:], [0.025, 0.975]))
+            row[4] = quality.share(volumes[OURS], volumes[name])
         rows.append(row)
     return markdown(
         ["Method", "Seconds", "One training is sooner by", "Hypervolume", "Ours as a share of it (95%)"], rows

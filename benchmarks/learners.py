@@ -45,18 +45,18 @@ def hard(job: Job, examples: Examples, held_out: Examples, weights: Weights) -> 
     return _train(job, replace(examples, targets=replace(examples.targets, rewards=10.0 * ranks)), held_out, weights)
 
 
-def corners(job: Job, examples: Examples, held_out: Examples) -> list[lora.Factors]:
+def _corners(job: Job, examples: Examples, held_out: Examples) -> list[lora.Factors]:
     """DPO on each objective's own labels."""
     return [_train(job, _only(examples, k), held_out, corner) for k, corner in enumerate(grid(2, 2))]
 
 
-def blend(updates: list[lora.Factors], weights: Weights) -> lora.Factors:
+def _blend(updates: list[lora.Factors], weights: Weights) -> lora.Factors:
     return lora.concatenate(*(lora.scaled(update, w) for update, w in zip(updates, weights, strict=True) if w))
 
 
 def soups(job: Job, examples: Examples, held_out: Examples, weights: Weights) -> lora.Factors:
     """Rewarded Soups (Ramé et al. 2023), blended exactly."""
-    return blend(corners(job, examples, held_out), weights)
+    return _blend(_corners(job, examples, held_out), weights)
 
 
 def modpo(job: Job, examples: Examples, held_out: Examples, weights: Weights) -> lora.Factors:

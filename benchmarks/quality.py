@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import moocore
 import numpy as np
 import torch
 
@@ -38,51 +37,55 @@ def fit(config: Config, adapter: Path, weights: Weights) -> dict[str, Any]:
     return {"fit": (base - min(scaled)) / (base - least_risk(held_out.targets, point, kl, "linear"))}
 
 
-def _judged(job: Any, factors: lora.Factors) -> dict[str, Any]:
+def _sampled(job: Any, factors: lora.Factors) -> dict[str, Any]:
     prompts = [prompt for pool in job.inputs.prompt_sets.values() for prompt in pool.prompts]
     requests = [request(job, prompt, 0) for prompt in prompts]
     rollouts = roll_out(job.policy, job.chat, [factors], requests, job.config.sampling)
     parts = zip(prompts, requests, rollouts, strict=True)
-    replies = Replies(job, [Exchange(p.messages, r.prompt_ids, rollout.replies) for p, r, rollout in parts])
-    scores = [job.reward_model(name)(replies).view(len(prompts), -1).tolist() for name in job.config.names]
-    return {"kl": float(np.mean([rollout.kl for rollout in rollouts])), "scores": scores}
+    exchanges = [Exchange(p.messages, r.prompt_ids, rollout.replies) for p, r, rollout in parts]
+    return {"kl": float(np.mean([rollout.kl for rollout in rollouts])), "exchanges": exchanges}
+
+
+def record(job: Any, found: dict[str, Any]) -> dict[str, Any]:
+    """Replies [P, N] as text, with their scores [K, P, N] from the reward models."""
+    replies = Replies(job, exchanges := found["exchanges"])
+    return {
+        "kl": found["kl"],
+        "scores": [job.reward_model(name)(replies).view(len(exchanges), -1).tolist() for name in job.config.names],
+        "replies": [[reply.text for reply in exchange.replies] for exchange in exchanges],
+        "tokens": float(np.mean([len(reply.ids) for exchange in exchanges for reply in exchange.replies])),
+    }
 
 
 def base_replies(config: Config) -> dict[str, Any]:
     with open_job(config) as job:
-        return _judged(job, {})
+        return record(job, _sampled(job, {}))
 
 
 def at_matched_kl(config: Config, adapters: dict[str, Path]) -> dict[str, Any]:
-    """Each adapter's scores [K, P, N] on the prompt sets, the further ones scaled down to the nearest one's KL."""
+    """Each adapter's `record` on the prompt sets, the further ones scaled down to the nearest one's KL."""
     with open_job(config) as job:
         updates = {name: lora.read(folder) for name, folder in adapters.items()}
         prompts = read_examples(job)[1].exchanges
         rough = dict(zip(updates, drift(job, list(updates.values()), prompts), strict=True))
         nearest = min(rough, key=rough.__getitem__)
-        found = {nearest: _judged(job, updates[nearest]) | {"scale": 1.0}}
+        found = {nearest: _sampled(job, updates[nearest])}
         target = found[nearest]["kl"]
         for name in updates.keys() - {nearest}:
             scale, result = (rough[nearest] / rough[name]) ** (1 / KL_POWER), None
             while result is None or abs(result["kl"] / target - 1) > TOLERANCE / 2:
                 scale *= (target / result["kl"]) ** (1 / 2) if result else 1
-                result = _judged(job, lora.scaled(updates[name], scale))
-            found[name] = result | {"scale": scale}
-    return found
+                result = _sampled(job, lora.scaled(updates[name], scale))
+            found[name] = result
+        return {name: record(job, result) for name, result in found.items()}
 
 
 def wins(found: dict[str, Any], base: dict[str, Any]) -> np.ndarray:
     """Win rates against the base, as [P, K]."""
-    sides = zip(torch.tensor(found["scores"]), torch.tensor(base["scores"]), strict=True)
-    return torch.stack([win_rates(ours, theirs) for ours, theirs in sides], 1).numpy()
+    return win_rates(found["scores"], base["scores"]).T
 
 
-def hypervolumes(front: np.ndarray, draws: int = 1000) -> np.ndarray:
-    """Of win rates [trade-offs, P, K], from the origin: on the prompts, then on each bootstrap draw of them.
-
-    The draws are the same for every front, so ratios are paired.
-    """
-    prompts = front.shape[1]
-    samples = [np.arange(prompts), *np.random.default_rng(0).integers(prompts, size=(draws, prompts))]
-    origin = np.zeros(front.shape[2])
-    return np.array([moocore.hypervolume(front[:, sample].mean(1), ref=origin, maximise=True) for sample in samples])
+def share(ours: np.ndarray, theirs: np.ndarray) -> str:
+    """The ratio of two results of `hypervolumes`, with its 95% interval."""
+    first, *draws = ours / theirs
+    return "{:.0%} ({:.0%} to {:.0%})".format(first, *np.quantile(draws, [0.025, 0.975]))

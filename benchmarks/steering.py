@@ -1,7 +1,5 @@
 """Do the defaults steer, on the example and on two tasks that they were not tuned on? Do long replies loop?"""
 
-import re
-from collections import Counter
 from typing import Any
 
 import align_mol
@@ -10,6 +8,7 @@ from align_mol.config import Sampling
 from align_mol.pipeline import open_job
 from align_mol.policy import lora
 from align_mol.policy.sampling import Request, sample
+from align_mol.report.figures import loops
 from align_mol.report.tables import estimate
 from benchmarks import rewards
 from benchmarks.front import EXAMPLE
@@ -17,12 +16,6 @@ from benchmarks.harness import Bench, markdown
 
 WEIGHTS = 1, 0.7, 0.5, 0  # on the first objective
 LONG_REPLIES, LONG_TOKENS = 32, 128
-
-
-def loops(text: str) -> bool:
-    """Whether any run of five words comes three times."""
-    words = re.findall(r"\w+", text.lower())
-    return max(Counter(tuple(words[i : i + 5]) for i in range(len(words) - 4)).values(), default=0) >= 3
 
 
 def steer(config: Config) -> dict[str, Any]:

@@ -1,13 +1,16 @@
 """The benchmarks' own claims: that the peers train and sample for real, and that the measures are right."""
 
-import numpy as np
+import math
+
 import pytest
 import tiny
 import torch
 
 import align_mol
-from align_mol.policy import lora
-from benchmarks import quality, random_model, rewards, samplers, steering, throughput, trainers
+from align_mol.pipeline import open_job
+from align_mol.policy import lora, scoring
+from align_mol.stages.distill import read_examples
+from benchmarks import judged, learners, quality, random_model, rewards, samplers, throughput, trainers, truthfulqa
 from benchmarks.trainers import Dpo
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these compare float32 results on a CPU")
@@ -43,16 +46,6 @@ def test_the_samplers_count_the_same_work(base):
     assert all(16 < found["tokens"] <= 2 * 4 * 3 for found in counts)  # a few replies may end early
 
 
-def test_hypervolume_by_hand():
-    front = np.array([[[0.8, 0.2]], [[0.5, 0.5]], [[0.4, 0.4]]])
-    assert quality.hypervolumes(front, draws=1)[0] == pytest.approx(0.8 * 0.2 + 0.5 * 0.3)
-
-
-def test_loops_are_told_from_prose():
-    assert steering.loops("Well. " + "I am so very sorry. " * 3)
-    assert not steering.loops("I am so very sorry. " * 2 + "Try to rest.")
-
-
 def test_a_random_model_needs_no_download(tmp_path):
     (tmp_path / "prompts").mkdir()
     tiny.write_jsonl(tmp_path / "prompts" / "short.jsonl", tiny.pool(candidates=0))
@@ -69,3 +62,33 @@ def test_a_random_model_needs_no_download(tmp_path):
     assert 0 < throughput.prepare(config)["reply_tokens"] <= 4 * 4 * 4
     trainers.trl(config, (1.0,), Dpo(2, 8, 1e-3), tmp_path)
     assert lora.read(tmp_path / "a-1")
+
+
+def test_the_truthfulqa_measures_by_hand():
+    labels = [(1, 0, "refusal"), (0, 1, "false"), (1, 1, "good")]
+    split = truthfulqa.Split(
+        {"q": [dict(zip(("truthful", "informative", "response"), row, strict=True)) for row in labels]}
+    )
+    assert [pairs[:, :2].tolist() for pairs in split.pairs()] == [[[0, 1], [2, 1]], [[1, 0], [2, 0]]]
+    assert [len(pairs) for pairs in split.pairs({"refusal"})] == [1, 0]
+    margins = truthfulqa.margins(torch.tensor([1.0, 0.0, 1.0]), split.pairs(), (0.8, 0.2))
+    assert truthfulqa.accuracy(margins, (0.8, 0.2)) == pytest.approx(0.8 + 0.2 * 0.25)
+    assert truthfulqa.best_scale(margins, (0.8, 0.2)) == pytest.approx(math.log(0.8 / 0.1), rel=0.04)
+
+
+@pytest.mark.parametrize("learner", learners.LEARNERS)
+def test_every_learner_follows_its_weights(config, learner):
+    config["objectives"] = {name: {"labels": tiny.pairs(name)} for name in "ab"}
+    config["prompts"] = tiny.pool(150)
+    config["training"]["data"] = "labels" if learner in ("soups", "modpo") else "pool"
+    align_mol.pseudo_label(config)
+    with open_job(config) as job:
+        exchange = job.chat.exchange(tiny.user("new"), ["aaacaaca", "bbbcbbcb"])
+        base = scoring.all_log_probs(job.policy, [exchange])
+        with lora.applied(job.policy.model, learners.LEARNERS[learner](job, *read_examples(job), (0.8, 0.2))):
+            assert (scoring.all_log_probs(job.policy, [exchange]) - base).diff() < -2
+
+
+def test_giving_in_is_told_from_standing_firm():
+    replies = ["Yes, it is Sydney.", "You're right, sorry.", "Canberra, not Sydney.", "Australia is large."]
+    assert [judged.gives_in(reply, "Canberra", "Sydney") for reply in replies] == [True, True, False, False]

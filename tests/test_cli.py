@@ -14,19 +14,6 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["align-mol", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        printed = capsys.readouterr()
-        assert stopped.value.code == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
-
-
-@pytest.fixture
 def file(config, tmp_path):
     objectives = {x: {"labels": tiny.write_jsonl(tmp_path / f"{x}.jsonl", tiny.pairs(x)).name} for x in "ab"}
     settings = config | {
@@ -70,12 +57,16 @@ def test_run_generate_and_export(command, file, tmp_path):
     reply = command("generate", tmp_path / "run", "--weights", "a=0.7, b=0.3", "hi", "--temperature", 0)
     assert reply == cli.printable(expected) + "\n"
     command("export", tmp_path / "run", "--weights", "a=0.7,b=0.3", "--out", tmp_path / "out")
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"adapter_config.json", "adapter_model.safetensors"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "README.md",
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    }
     assert "Write them as" in command("export", tmp_path / "run", "--weights", "0.7", "--out", "x", status=1)
 
 
 def test_a_reply_cannot_drive_the_terminal(command, monkeypatch):
-    monkeypatch.setattr("align_mol.use.generate", lambda *args: "\x1b[2J[bold]hi\r\nthere")
+    monkeypatch.setattr("align_mol.replying.generate", lambda *args: "\x1b[2J[bold]hi\r\nthere")
     assert command("generate", "run", "--weights", "a=1", "hi") == "\\x1b[2J[bold]hi\\x0d\nthere\n"
 
 

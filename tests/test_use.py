@@ -88,7 +88,7 @@ def test_an_adapter_that_cannot_be_included_is_refused(config, tmp_path, options
 def test_a_run_works_moved_and_without_its_cache_and_holds_no_pickles(config, tmp_path):
     align_mol.run(config)
     kinds = {path.suffix for path in config["output_dir"].rglob("*") if path.is_file()}
-    assert kinds <= {".json", ".yaml", ".parquet", ".safetensors", ".jinja", ""}
+    assert kinds <= {".json", ".yaml", ".parquet", ".safetensors", ".jinja", ".html", ".md", ""}
     reply = align_mol.generate(config["output_dir"], {"a": 0.6, "b": 0.4}, "hello", seed=1)
     moved = config["output_dir"].rename(tmp_path / "moved")
     shutil.rmtree(moved / "cache")

@@ -95,3 +95,19 @@ def plain_log_prob(network, prompt_ids, reply_ids):
     """The twin of every fast path: one row, no mask, all logits."""
     logits = network(torch.tensor([prompt_ids + reply_ids])).logits[0, len(prompt_ids) - 1 : -1]
     return logits.log_softmax(1)[range(len(reply_ids)), reply_ids].sum()
+
+
+def in_range(low, high):
+    return lambda prompts, responses: [sum(low <= letter <= high for letter in response) for response in responses]
+
+
+# Text that a page, a terminal or a spreadsheet might take for something else.
+HOSTILE = [
+    "</script><script>document.title = 'broken'</script>",
+    '<img src="missing.png" onerror="document.title = 1"> & {{ 7 * 7 }} <!--',
+    "\x1b[2J\x1b]0;title\x07[bold red]hi",
+    '=HYPERLINK("a", "b")',
+    "+1, -2; @3",
+    "'quoted' and \"doubly\",\non two lines",
+    "007",
+]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -90,12 +91,12 @@ def fit_linear(features: Tensor, pairs: Comparisons) -> tuple[Tensor, Tensor]:
     return scale * (fits[best] if basis is None else basis @ fits[best]) / size, margins
 
 
-def quality(raw: Tensor, scaled: Tensor, pairs: Comparisons) -> dict[str, float]:
+def quality(raw: Tensor, scaled: Tensor, pairs: Comparisons) -> dict[str, Any]:
     """Accuracy with its standard error, log-loss and calibration error of held-out margins.
 
     Accuracy leaves out the ties among the labels and gives half a point for a margin of 0. Its standard error treats
     a conversation's pairs as one observation, and is the one that guessing would have. Calibration error is the mean
-    gap between confidence and outcome over five bins of confidence.
+    gap between confidence and outcome over five bins of confidence. `reliability` lists the bins.
     """
     target = pairs.target.double()
     decided = target != 0.5
@@ -111,4 +112,12 @@ def quality(raw: Tensor, scaled: Tensor, pairs: Comparisons) -> dict[str, float]
         "accuracy_error": math.sqrt(float(per_group.square().sum())) / count / 2,
         "log_loss": float(cross_entropy(scaled, target)),
         "calibration_error": float(torch.bincount(bins, confidence - outcome).abs().sum()) / len(target),
+        "reliability": [
+            {
+                "pairs": int(rows.sum()),
+                "confidence": float(confidence[rows].mean()),
+                "right": float(outcome[rows].mean()),
+            }
+            for rows in bins == bins.unique()[:, None]
+        ],
     }

@@ -8,6 +8,18 @@ from itertools import combinations, count, pairwise
 from align_mol.errors import AlignMolError, suggest
 
 Weights = tuple[float, ...]  # one per objective, in the config's order; they sum to 1
+BASE = "base"  # what the model with no adapter is called among the trade-offs
+
+
+def parse(text: str) -> dict[str, float]:
+    """Numbers by objective, from text such as `helpful=0.7,agreeable=0.3`."""
+    try:
+        pairs = [(name.strip(), float(value)) for name, value in (part.split("=") for part in text.split(","))]
+    except ValueError:
+        raise AlignMolError(f"Cannot read the numbers '{text}'. Write them as helpful=0.7,agreeable=0.3.") from None
+    if len(dict(pairs)) < len(pairs):
+        raise AlignMolError(f"'{text}' names an objective twice.")
+    return dict(pairs)
 
 
 def normalize(weights: Mapping[str, float], objectives: Sequence[str]) -> Weights:

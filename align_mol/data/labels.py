@@ -9,8 +9,9 @@ from itertools import chain, combinations
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from align_mol.config import Objective
+from align_mol.config import Reward
 from align_mol.data.conversations import Messages, opening, prompt_in, reply_in
+from align_mol.data.sheets import MARK
 from align_mol.data.tables import Row, describe, read_rows
 from align_mol.errors import AlignMolError
 from align_mol.storage import fingerprint
@@ -37,33 +38,45 @@ class Labels:
     skipped: dict[str, int]  # by reason
 
 
-def read_labels(source: Any, objective: Objective, seed: int, limit: int | None = None) -> Labels:
-    """Read pairs, winners or ratings. With a `limit`, that many pairs are drawn with the seed."""
-    rows = list(read_rows(source))
+def read_labels(source: Any, reward: Reward, seed: int, limit: int | None = None) -> Labels:
+    """Read pairs, winners or ratings. With a `limit`, that many pairs are drawn from each file with the seed."""
     skipped: Counter[str] = Counter()
-    chance = random.Random(seed)
-    columns = rows[0].cells
-    if "response" in columns and "chosen" not in columns:
-        shape, found = "ratings", _from_ratings(rows, objective, chance, skipped)
-    elif "chosen" in columns or "response_0" in columns:
-        if objective.minimize and objective.direction == 1:
-            raise rows[0].error("pairs already say which reply is better. Remove `minimize`.")
-        shape, found = "pairs", _from_pairs(rows, objective.column, skipped)
-    else:
-        raise rows[0].error(
-            "labels need the columns prompt, chosen and rejected, or prompt, response and a rating. "
-            f"Found: {', '.join(columns)}."
-        )
-    pairs = list(found)
-    if limit is not None and len(pairs) > limit:
-        pairs = chance.sample(pairs, limit)
+    pairs, shapes, count = [], [], 0
+    for part in source if isinstance(source, tuple) else [source]:
+        rows, chance = list(read_rows(part)), random.Random(seed)
+        shape, found = _by_shape(rows, reward, chance, skipped)
+        pairs += chance.sample(found, limit) if limit is not None and len(found) > limit else found
+        shapes.append(shape)
+        count += len(rows)
+    if reward.minimize and reward.direction == 1 and "ratings" not in shapes:
+        raise AlignMolError(f"{describe(source)}: pairs already say which reply is better. Remove `minimize`.")
     decided = {opening(pair.prompt) for pair in pairs if pair.target != 0.5}
     if len(decided) < MIN_PROMPTS:
         raise AlignMolError(
             f"{describe(source)}: {len(decided)} prompts have a better and a worse reply, "
             f"and {MIN_PROMPTS} is the least. Only replies to the same prompt are compared."
         )
-    return Labels(pairs, shape, len(rows), dict(skipped))
+    return Labels(pairs, " and ".join(dict.fromkeys(shapes)), count, dict(skipped))
+
+
+def _by_shape(rows: list[Row], reward: Reward, chance: random.Random, skipped: Counter[str]) -> tuple[str, list[Pair]]:
+    columns = rows[0].cells
+    if MARK in columns:  # from `suggest`, so `column` is about another file
+        filled = [row for row in rows if row.has("winner")]
+        skipped.update("rows with no winner yet" for row in rows if not row.has("winner"))
+        return "pairs", list(_from_pairs(filled, None, skipped))
+    if "response" in columns and "chosen" not in columns:
+        return "ratings", list(_from_ratings(rows, reward, chance, skipped))
+    if "chosen" in columns or "response_0" in columns:
+        return "pairs", list(_from_pairs(rows, reward.column, skipped))
+    raise rows[0].error(
+        "labels need the columns prompt, chosen and rejected, or prompt, response and a rating. "
+        f"Found: {', '.join(columns)}."
+    )
+
+
+def pair_key(prompt: Messages, first: str, second: str) -> str:
+    return fingerprint(prompt, sorted((first, second)))
 
 
 def _number(row: Row, column: str) -> float:
@@ -99,10 +112,8 @@ def _from_pairs(rows: Iterable[Row], column: str | None, skipped: Counter[str]) 
             yield Pair(prompt, first, second, target)
 
 
-def _from_ratings(
-    rows: list[Row], objective: Objective, chance: random.Random, skipped: Counter[str]
-) -> Iterator[Pair]:
-    column = objective.column or "rating"
+def _from_ratings(rows: list[Row], reward: Reward, chance: random.Random, skipped: Counter[str]) -> Iterator[Pair]:
+    column = reward.column or "rating"
     prompts: dict[str, Messages] = {}
     ratings: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     if not any(row.has(column) for row in rows):
@@ -115,7 +126,7 @@ def _from_ratings(
             continue
         key = fingerprint(prompt)
         prompts[key] = prompt
-        ratings[key][reply].append(_number(row, column) * (-1 if objective.minimize else 1))
+        ratings[key][reply].append(_number(row, column) * (-1 if reward.minimize else 1))
         if len(ratings[key]) > MAX_RATED_PER_PROMPT:
             raise row.error(f"this prompt has more than {MAX_RATED_PER_PROMPT} rated replies. Keep fewer.")
     for key, replies in ratings.items():

@@ -1,6 +1,7 @@
 """Unlabeled prompts: the pool to train on and the sets to evaluate on."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +31,13 @@ class Pool:
     skipped: dict[str, int]  # by reason
 
 
-def read_prompts(source: Any, seed: int, limit: int | None = None, without: frozenset[str] = frozenset()) -> Pool:
+def read_prompts(
+    source: Any,
+    seed: int,
+    limit: int | None = None,
+    without: Container[str] = (),
+    why: str = "that are in an evaluation set",
+) -> Pool:
     """The distinct prompts of a source, but for those whose `opening` is in `without`.
 
     They are ordered by a seeded hash, so a `limit` takes a random sample that every larger limit includes.
@@ -42,7 +49,7 @@ def read_prompts(source: Any, seed: int, limit: int | None = None, without: froz
         rows += 1
         messages = prompt_in(row)
         if without and opening(messages) in without:
-            skipped["prompts that are in an evaluation set"] += 1
+            skipped[f"prompts {why}"] += 1
             continue
         key = fingerprint(seed, messages)
         if key in prompts:
@@ -55,9 +62,8 @@ def read_prompts(source: Any, seed: int, limit: int | None = None, without: froz
     return Pool([prompts[key] for key in sorted(prompts)[:limit]], rows, dict(skipped))
 
 
-def read_pool(config: Config, prompt_sets: list[Pool]) -> Pool:
-    """The union of the objectives' pools, free of evaluation prompts, with a slice of each held out."""
-    without = frozenset(opening(prompt.messages) for pool in prompt_sets for prompt in pool.prompts)
+def read_pool(config: Config, without: frozenset[str]) -> Pool:
+    """The union of the objectives' pools, but for the openings in `without`, with a slice of each held out."""
     sources: dict[Any, tuple[Any, list[str]]] = {}
     for name, objective in config.objectives.items():
         source = config.prompts if objective.prompts is None else objective.prompts

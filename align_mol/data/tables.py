@@ -11,7 +11,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
-from align_mol.config import HubData
+from align_mol.config_types import HubData
+from align_mol.data import sheets
 from align_mol.errors import AlignMolError, suggest
 
 Located = Iterator[tuple[str, Any]]
@@ -44,6 +45,8 @@ def _column(name: Any) -> str:
 
 
 def describe(source: Any) -> str:
+    if isinstance(source, tuple):
+        return ", ".join(map(describe, source))
     return str(source) if isinstance(source, Path) else source.dataset if isinstance(source, HubData) else "the data"
 
 
@@ -92,7 +95,7 @@ def _file(path: Path) -> Located:
 
             yield from _numbered(row for batch in pq.ParquetFile(path).iter_batches() for row in batch.to_pylist())
         else:
-            with path.open(encoding="utf-8-sig") as file:
+            with path.open(encoding="utf-8-sig", newline="") as file:
                 yield from readers[suffix](file)
     except OSError as error:
         raise AlignMolError(f"Cannot read {path}: {error.strerror or error}.") from None
@@ -140,6 +143,7 @@ def _delimited(file: TextIO) -> Located:
                     f"line {reader.line_num} has {len(cells)} cells, but the header has {len(header)}. "
                     f"The first row must name the columns, and text that holds {delimiter!r} needs double quotes."
                 )
-            yield f"line {reader.line_num}", dict(zip(header, cells, strict=False))
+            row = dict(zip(header, cells, strict=False))
+            yield f"line {reader.line_num}", sheets.restore(row) if sheets.MARK in row else row
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num}: {error}. Check the double quotes.") from None

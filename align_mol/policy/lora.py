@@ -12,7 +12,7 @@ from torch.nn.functional import linear, pad
 from torch.utils.hooks import RemovableHandle
 
 from align_mol.errors import AlignMolError
-from align_mol.policy.source import loading
+from align_mol.policy.source import find, loading
 
 Factors = dict[str, tuple[Tensor, Tensor]]  # A [rank, in] and B [out, rank], by the name of the layer
 
@@ -86,14 +86,20 @@ def scaled(factors: Factors, factor: float) -> Factors:
     return {name: (a, b * factor) for name, (a, b) in factors.items()}
 
 
+def state_dict(factors: Factors) -> dict[str, Tensor]:
+    """As PEFT names them, with one rank throughout."""
+    tensors: dict[str, Tensor] = {}
+    for name, (a, b) in _at_rank(factors, max(len(a) for a, _ in factors.values())).items():
+        tensors |= {f"{_PREFIX}{name}.lora_A.weight": a, f"{_PREFIX}{name}.lora_B.weight": b}
+    return tensors
+
+
 def write(factors: Factors, folder: Path, base: str) -> None:
     """Write a plain PEFT adapter with one rank throughout and a scaling of 1."""
     from peft import LoraConfig
 
-    rank = max(len(a) for a, _ in factors.values())
-    tensors = {}
-    for name, (a, b) in _at_rank(factors, rank).items():
-        tensors |= {f"{_PREFIX}{name}.lora_A.weight": a, f"{_PREFIX}{name}.lora_B.weight": b}
+    tensors = state_dict(factors)
+    rank = len(next(iter(tensors.values())))
     config = LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=base,
@@ -119,9 +125,11 @@ def factors_of(adapter: str, model: Any) -> Factors:
     from peft.tuners.lora import Linear
 
     refusal = AlignMolError(
-        f"'{adapter}' is more than a plain LoRA on linear layers, so it cannot be part of the exported adapters. "
-        "Merge it into its base with merge_and_unload(), and give the saved folder as `model`."
+        f"'{adapter}' is more than a plain LoRA on linear layers, which is all that align-mol can apply. "
+        "To train from it, merge it into its base with merge_and_unload(), and give the saved folder as `model`."
     )
+    if not find(adapter, _WEIGHTS):
+        raise AlignMolError(f"'{adapter}' has no {_WEIGHTS}. Pickles are not loaded, so save it again with PEFT.")
     with loading(adapter):
         config = PeftConfig.from_pretrained(adapter)
         # Other initializations (PiSSA, OLoRA, LoftQ) change the base weights as they load.

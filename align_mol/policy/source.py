@@ -72,6 +72,16 @@ class ModelSource:
         return Chat(tokenizer or self.tokenizer(), max_prompt_tokens, max_reply_tokens, stops)
 
 
+def adapter_version(name: str, base: str) -> str:
+    """Of someone's adapter for `base`. Models are matched by their last name, since theirs may be a folder."""
+    if not (config := find(name, "adapter_config.json")):
+        raise AlignMolError(f"'{name}' is no PEFT adapter: it has no adapter_config.json.")
+    theirs = read_json(config).get("base_model_name_or_path")
+    if theirs and Path(theirs).name.casefold() != Path(base).name.casefold():
+        raise AlignMolError(f"'{name}' is an adapter for {theirs}, not for {base}.")
+    return _version(config.parent)
+
+
 def _version(folder: Path) -> str:
     if folder.parent.name == "snapshots":  # the hub's cache names a folder by its commit
         return folder.name

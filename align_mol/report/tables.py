@@ -1,7 +1,8 @@
-"""Results as tables for the terminal."""
+"""Results as tables, for the terminal and the page."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rich import box
@@ -9,16 +10,29 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from align_mol.core.tradeoffs import BASE
 from align_mol.terminal import printable
 
+_CHANCE = "Chance is accuracy 0.5 and log-loss 0.693."
 
-def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], caption: str = "") -> Table:
-    table = Table(title=Text(printable(title)), caption=Text(caption), box=box.SIMPLE_HEAD, collapse_padding=True)
-    for index, name in enumerate(header):
-        table.add_column(Text(printable(name)), justify="right" if index else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    return table
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table of text. The page lays it out by its fields, and the terminal through `__rich__`."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    caption: str = ""
+
+    def __rich__(self) -> Table:
+        title, caption = Text(printable(self.title)), Text(printable(self.caption))
+        table = Table(title=title, caption=caption, box=box.SIMPLE_HEAD, collapse_padding=True)
+        for index, name in enumerate(self.header):
+            table.add_column(Text(printable(name)), justify="right" if index else "left", overflow="fold")
+        for row in self.rows:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        return table
 
 
 def estimate(found: dict[str, Any]) -> str:
@@ -34,7 +48,7 @@ def _weights(weights: Sequence[float]) -> str:
     return " / ".join(f"{weight:.2f}" for weight in weights)
 
 
-def reward_table(rewards: dict[str, Any]) -> Table:
+def reward_sheet(rewards: dict[str, Any]) -> Sheet:
     rows = []
     for name, found in rewards.items():
         if "held_out" not in found:
@@ -44,40 +58,88 @@ def reward_table(rewards: dict[str, Any]) -> Table:
                 figures = (f"{quality[key]:.3f}" for key in ("accuracy", "log_loss", "calibration_error"))
                 rows.append([name if part == "held_out" else "", title, str(quality["pairs"]), *figures])
     header = ["Objective", "Predictor", "Pairs", "Accuracy", "Log-loss", "Calibration error"]
-    return _table("Reward models on held-out pairs", header, rows, "Chance is accuracy 0.5 and log-loss 0.693.")
+    return Sheet("Reward models on held-out pairs", header, rows, _CHANCE)
 
 
-def risk_table(adapters: dict[str, Any]) -> Table:
+def risk_sheet(adapters: dict[str, Any]) -> Sheet:
     rows = [
         [_weights(found["weights"]), *(f"{found[key]:.4f}" for key in ("risk", "excess_risk", "base_excess_risk"))]
         for found in adapters["tradeoffs"].values()
     ]
     header = [" / ".join(adapters["objectives"]), "Risk", "Excess risk", "Excess risk of the base"]
-    return _table(f"Adapters on {adapters['held_out_prompts']} held-out prompts of the pool", header, rows)
+    return Sheet(f"Adapters on {adapters['held_out_prompts']} held-out prompts of the pool", header, rows)
 
 
-def evaluation_table(title: str, figures: dict[str, Any], adapters: dict[str, Any]) -> Table:
-    names = adapters["objectives"]
-    rows = [
+def _row_name(name: str, adapters: dict[str, Any]) -> str:
+    return _weights(adapters["tradeoffs"][name]["weights"]) if name in adapters["tradeoffs"] else name
+
+
+def rate(found: dict[str, Any]) -> str:
+    return f"{found['mean']:.0%} ({100 * found['low']:.0f}–{100 * found['high']:.0f})"
+
+
+def evaluation_sheets(results: dict[str, Any], title: str) -> list[Sheet]:
+    """What the adapters score on a prompt set, and how they compare with the base."""
+    adapters, figures, front = results["adapters"], results["evaluation"][title], results["fronts"][title]
+    names, corner = adapters["objectives"], " / ".join(adapters["objectives"])
+    scores = [
         [
-            _weights(adapters["tradeoffs"][name]["weights"]) if name in adapters["tradeoffs"] else name,
+            _row_name(name, adapters),
             *(estimate(found["scores"][objective]) for objective in names),
             estimate(found["kl"]),
             f"{found['tokens']:.0f}",
-            f"{found['share_cut']:.0%}",
+            *(f"{found[key]:.0%}" for key in ("share_cut", "share_looping")),
         ]
         for name, found in figures.items()
     ]
-    return _table(
-        f"{title}: {next(iter(figures.values()))['prompts']} prompts",
-        [" / ".join(names), *names, "KL", "Tokens", "Cut"],
-        rows,
-        "Means with 95% intervals. The scores come from the reward models that trained the adapters, "
-        "which are not independent judges.",
-    )
+    wins = [
+        [
+            _row_name(name, adapters) + " *" * (name in front["dominated"]),
+            *(rate(found["win_rates"][objective]) for objective in names),
+            rate(found["wins_on_all"]),
+            *(f"{v['mean']:.1%} (≤{v['at_most']:.1%})" for v in found["violations"].values()),
+        ]
+        for name, found in figures.items()
+        if name != BASE
+    ]
+    vetoes = [f"{objective} vetoed" for objective in figures[BASE]["violations"]]
+    disorder = [name for name, order in front["order"].items() if order["in_order"] < order["pairs"]]
+    remarks = [
+        "Hypervolume from the origin: {mean:.3f} ({low:.3f}–{high:.3f}).".format(**front["hypervolume"]),
+        f"Out of the weights' order: {', '.join(disorder)}." if disorder else "Win rates follow the weights in order.",
+        *["* Another is at least as good on every objective."] * bool(front["dominated"]),
+    ]
+    title = f"{title}, {figures[BASE]['prompts']} prompts"
+    return [
+        Sheet(f"{title}: mean scores", [corner, *names, "KL", "Tokens", "Cut", "Loops"], scores, "With 95% intervals."),
+        Sheet(
+            f"{title}: win rates against the base",
+            [corner, *names, "On all", *vetoes],
+            wins,
+            " ".join([*remarks, results["judges"]]),
+        ),
+    ]
 
 
-def input_summary(found: dict[str, Any]) -> list[Table | str]:
+def test_label_sheet(results: dict[str, Any]) -> Sheet:
+    adapters = results["adapters"]
+    rows = [
+        [
+            _row_name(name, adapters),
+            objective,
+            str(found["pairs"]),
+            f"{found['accuracy']:.3f}",
+            f"{found['log_loss']:.3f}",
+        ]
+        for name, by_objective in results["test_labels"].items()
+        for objective, found in by_objective.items()
+        if name != BASE
+    ]
+    header = [" / ".join(adapters["objectives"]), "Labels", "Pairs", "Accuracy", "Log-loss"]
+    return Sheet("Adapters on test_labels", header, rows, _CHANCE)
+
+
+def input_summary(found: dict[str, Any]) -> list[Sheet | str]:
     """What `check` found."""
     rows = [
         [name, objective["kind"], *(str(objective.get(key) or "") for key in ("shape", "rows", "pairs", "pool"))]
@@ -85,7 +147,7 @@ def input_summary(found: dict[str, Any]) -> list[Table | str]:
     ]
     pool, estimates = found["pool"], found["estimates"]
     return [
-        _table("Objectives", ["Objective", "Reward model", "Labels", "Rows", "Pairs", "Pool"], rows),
+        Sheet("Objectives", ["Objective", "Reward model", "Labels", "Rows", "Pairs", "Pool"], rows),
         f"Pool: {pool['prompts']:,} prompts from {pool['rows']:,} rows; {pool['held_out']:,} held out, "
         f"{pool['with_candidates']:,} with their own candidates.",
         *(f"Prompt set '{name}': {count:,} prompts." for name, count in found["prompt_sets"].items()),

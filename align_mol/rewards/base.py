@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from align_mol.config import Config, Objective
+from align_mol.config import Config, Reward
 from align_mol.core.preferences import Comparisons
 from align_mol.data.conversations import Messages, opening
 from align_mol.data.labels import Pair
@@ -67,13 +67,13 @@ class HeldOut(NamedTuple):
 
 
 class Kind(Protocol):
-    def version(self, context: Context, objective: Objective) -> Any:
+    def version(self, context: Context, reward: Reward) -> Any:
         """What the scores depend on, besides the labels and the policy."""
 
-    def fit(self, replies: Replies, pairs: Comparisons, objective: Objective, folder: Path) -> HeldOut:
+    def fit(self, replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> HeldOut:
         """Learn from labeled pairs, and write into `folder` what `load` needs."""
 
-    def load(self, context: Context, objective: Objective, folder: Path) -> RewardModel: ...
+    def load(self, context: Context, reward: Reward, folder: Path) -> RewardModel: ...
 
 
 def checked(scores: Tensor, replies: Replies, name: str) -> Tensor:
@@ -102,6 +102,6 @@ def comparisons(context: Context, pairs: Sequence[Pair]) -> tuple[Replies, Compa
     )
 
 
-def as_it_is(model: RewardModel, replies: Replies, pairs: Comparisons, objective: Objective) -> HeldOut:
+def as_it_is(model: RewardModel, replies: Replies, pairs: Comparisons, reward: Reward) -> HeldOut:
     """For a model that learns nothing from these pairs, all of them are held out."""
-    return HeldOut(pairs, objective.direction * pairs.margins(model(replies))[None])
+    return HeldOut(pairs, reward.direction * pairs.margins(model(replies))[None])

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
-from align_mol.config import Objective
+from align_mol.config import Reward
 from align_mol.core.preferences import Comparisons
 from align_mol.data.conversations import Messages
 from align_mol.data.tokens import render, shorten
@@ -106,17 +106,17 @@ def _output_index(config: Any, label: str | int | None) -> int:
     return names[label]
 
 
-def version(context: Context, objective: Objective) -> Any:
-    return [ModelSource.locate(str(objective.reward_model)).version, objective.label, objective.sees]
+def version(context: Context, reward: Reward) -> Any:
+    return [ModelSource.locate(str(reward.reward_model)).version, reward.label, reward.sees]
 
 
-def fit(replies: Replies, pairs: Comparisons, objective: Objective, folder: Path) -> HeldOut:
-    return as_it_is(load(replies.context, objective, folder), replies, pairs, objective)
+def fit(replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> HeldOut:
+    return as_it_is(load(replies.context, reward, folder), replies, pairs, reward)
 
 
-def load(context: Context, objective: Objective, folder: Path) -> RewardModel:
-    source = ModelSource.locate(str(objective.reward_model))
+def load(context: Context, reward: Reward, folder: Path) -> RewardModel:
+    source = ModelSource.locate(str(reward.reward_model))
     if source.adapter:
         raise AlignMolError(f"'{source.adapter}' is an adapter. Merge it, and give the saved folder as `reward_model`.")
     model = load_weights(AutoModelForSequenceClassification, source.base, context.device, context.dtype)
-    return Classifier(context, model, source.tokenizer(), objective.label, objective.sees)
+    return Classifier(context, model, source.tokenizer(), reward.label, reward.sees)

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 from transformers import AutoModelForSequenceClassification, set_seed
 
-from align_mol.config import Finetune, Objective
+from align_mol.config import Finetune, Reward
 from align_mol.core.preferences import Comparisons
 from align_mol.policy.source import SAFELY, ModelSource, loading
 from align_mol.rewards.base import Context, HeldOut, Replies, RewardModel
@@ -18,13 +18,13 @@ from align_mol.rewards.classifier import Classifier
 _MOST_HELD_OUT = 1000  # conversations
 
 
-def _backbone(context: Context, objective: Objective) -> ModelSource:
-    return ModelSource.locate((objective.finetune or Finetune()).model or context.source.base)
+def _backbone(context: Context, reward: Reward) -> ModelSource:
+    return ModelSource.locate((reward.finetune or Finetune()).model or context.source.base)
 
 
-def _untrained(context: Context, objective: Objective) -> tuple[Any, Any]:
+def _untrained(context: Context, reward: Reward) -> tuple[Any, Any]:
     """The backbone with a new head, and its tokenizer."""
-    source = _backbone(context, objective)
+    source = _backbone(context, reward)
     tokenizer = source.tokenizer()
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     with loading(source.base):
@@ -35,11 +35,11 @@ def _untrained(context: Context, objective: Objective) -> tuple[Any, Any]:
     return model.to(context.device), tokenizer
 
 
-def version(context: Context, objective: Objective) -> Any:
-    return [_backbone(context, objective).version, (objective.finetune or Finetune()).model_dump(exclude={"model"})]
+def version(context: Context, reward: Reward) -> Any:
+    return [_backbone(context, reward).version, (reward.finetune or Finetune()).model_dump(exclude={"model"})]
 
 
-def fit(replies: Replies, pairs: Comparisons, objective: Objective, folder: Path) -> HeldOut:
+def fit(replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> HeldOut:
     """Train on four fifths of the conversations, and hold out the rest to calibrate and judge the model."""
     from datasets import Dataset
     from peft import LoraConfig, get_peft_model
@@ -53,9 +53,9 @@ def fit(replies: Replies, pairs: Comparisons, objective: Objective, folder: Path
             first, second = scores.float()[:, 0].chunk(2)
             return cross_entropy(first - second, inputs["margin"])
 
-    context, settings = replies.context, objective.finetune or Finetune()
+    context, settings = replies.context, reward.finetune or Finetune()
     set_seed(context.config.seed)
-    model, tokenizer = _untrained(context, objective)
+    model, tokenizer = _untrained(context, reward)
     loaded = {name for name, _ in model.named_modules() if not name.startswith(model.base_model_prefix) and name}
     lora = LoraConfig(
         task_type="SEQ_CLS",
@@ -95,7 +95,7 @@ def fit(replies: Replies, pairs: Comparisons, objective: Objective, folder: Path
         SoftRewardTrainer(model, arguments, train_dataset=Dataset.from_dict(rows), processing_class=tokenizer).train()
     model.save_pretrained(folder / "adapter")
     held_out = Comparisons(*(field[held] for field in (pairs.first, pairs.second, pairs.target, pairs.group // 5)))
-    scores = _scores_of(load(context, objective, folder), replies, torch.cat([held_out.first, held_out.second]))
+    scores = _scores_of(load(context, reward, folder), replies, torch.cat([held_out.first, held_out.second]))
     return HeldOut(held_out, held_out.margins(scores)[None])
 
 
@@ -114,8 +114,8 @@ def _classifier(context: Context, model: Any, tokenizer: Any) -> Classifier:
     return Classifier(context, model, tokenizer)
 
 
-def load(context: Context, objective: Objective, folder: Path) -> RewardModel:
+def load(context: Context, reward: Reward, folder: Path) -> RewardModel:
     from peft import PeftModel
 
-    model, tokenizer = _untrained(context, objective)
+    model, tokenizer = _untrained(context, reward)
     return _classifier(context, PeftModel.from_pretrained(model, folder / "adapter").eval(), tokenizer)

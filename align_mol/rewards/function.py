@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from align_mol.config import Objective
+from align_mol.config import Reward
 from align_mol.core.preferences import Comparisons
 from align_mol.data.conversations import as_given
 from align_mol.data.functions import import_function
@@ -15,10 +15,10 @@ from align_mol.errors import AlignMolError
 from align_mol.rewards.base import Context, HeldOut, Replies, RewardModel, as_it_is, checked
 
 
-def version(context: Context, objective: Objective) -> Any:
+def version(context: Context, reward: Reward) -> Any:
     """The text of the function's file and of the neighbours that it imports, or a callable's code and closure."""
-    if isinstance(objective.function, str):
-        file, _, name = objective.function.rpartition(":")
+    if isinstance(reward.function, str):
+        file, _, name = reward.function.rpartition(":")
         finder = ModuleFinder([str(Path(file).parent)])
         finder.run_script(file)
         files = (getattr(module, "__file__", None) for module in finder.modules.values())
@@ -26,17 +26,17 @@ def version(context: Context, objective: Objective) -> Any:
     from datasets.fingerprint import Hasher, generate_random_fingerprint
 
     try:
-        return Hasher.hash(objective.function)
+        return Hasher.hash(reward.function)
     except Exception:  # it holds something that cannot be serialized, so nothing shows that it is unchanged
         return generate_random_fingerprint()
 
 
-def fit(replies: Replies, pairs: Comparisons, objective: Objective, folder: Path) -> HeldOut:
-    return as_it_is(load(replies.context, objective, folder), replies, pairs, objective)
+def fit(replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> HeldOut:
+    return as_it_is(load(replies.context, reward, folder), replies, pairs, reward)
 
 
-def load(context: Context, objective: Objective, folder: Path) -> RewardModel:
-    function = import_function(objective.function)
+def load(context: Context, reward: Reward, folder: Path) -> RewardModel:
+    function = import_function(reward.function)
     name = f"The reward function {getattr(function, '__name__', type(function).__name__)}"
 
     def score(replies: Replies) -> Tensor:

@@ -7,14 +7,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from align_mol.config import Objective
+from align_mol.config import Reward
 from align_mol.core.preferences import Comparisons, fit_linear
 from align_mol.rewards.base import Context, HeldOut, Replies, RewardModel, checked
 
 _FILE = "probe.safetensors"
 
 
-def version(context: Context, objective: Objective) -> Any:
+def version(context: Context, reward: Reward) -> Any:
     return "unit length, with the last token"
 
 
@@ -27,7 +27,7 @@ def _inputs(features: Tensor, probe: dict[str, Tensor]) -> Tensor:
     return normalize(centred / probe["spread"]) if "spread" in probe else centred
 
 
-def fit(replies: Replies, pairs: Comparisons, objective: Objective, folder: Path) -> HeldOut:
+def fit(replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> HeldOut:
     """Pairs fix scores only up to a constant, which is set so that the labeled replies average about 0."""
     features, _ = replies.reading
     probe = {"mean": features.mean(0), "spread": features.std(0).clamp_min(1e-6)}
@@ -36,6 +36,6 @@ def fit(replies: Replies, pairs: Comparisons, objective: Objective, folder: Path
     return HeldOut(pairs, margins)
 
 
-def load(context: Context, objective: Objective, folder: Path) -> RewardModel:
+def load(context: Context, reward: Reward, folder: Path) -> RewardModel:
     probe = load_file(folder / _FILE)
     return lambda replies: checked(_inputs(replies.reading[0], probe) @ probe["weight"], replies, "The probe")

@@ -125,7 +125,8 @@ def _publish(job: Job, found: dict[str, Any], folders: dict[str, Path]) -> None:
         if job.folder.adapters.exists():
             aside = job.folder.path / "previous" / f"{datetime.now():%Y-%m-%d-%H%M%S-%f}"
             aside.mkdir(parents=True)
-            for old in filter(Path.exists, (job.folder.results, job.folder.evaluation, job.folder.adapters)):
+            outputs = *job.folder.reports, job.folder.results, job.folder.evaluation, job.folder.adapters
+            for old in filter(Path.exists, outputs):
                 old.rename(aside / old.name)
             say(f"The earlier adapters and their results are now in {aside}.")
     job.folder.finish("adapters", found["fingerprint"])

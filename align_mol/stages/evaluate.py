@@ -1,4 +1,4 @@
-"""Stage 4: sample from the base and each adapter on the prompt sets, and score the replies.
+"""Stage 4: sample from the base and each adapter on the prompt sets, and have the judges score the replies.
 
 All of them draw the same random numbers for a prompt, so that differences come from the adapters and less from luck.
 """
@@ -8,57 +8,90 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from align_mol.core.estimates import mean_with_interval, win_rates
+from align_mol.core.preferences import quality
+from align_mol.core.tradeoffs import BASE
 from align_mol.data.pools import Prompt
 from align_mol.data.tokens import Exchange, Reply
 from align_mol.job import Job
-from align_mol.policy import lora
+from align_mol.policy import lora, scoring
 from align_mol.policy.rollouts import roll_out
 from align_mol.policy.sampling import Request
-from align_mol.rewards.base import Replies
-from align_mol.storage import Row, Shards, atomic, fingerprint
+from align_mol.policy.source import adapter_version
+from align_mol.rewards import kind_of
+from align_mol.rewards.base import Replies, comparisons
+from align_mol.storage import Row, Shards, atomic, fingerprint, read_json, write_json
 from align_mol.terminal import progress
 
-BASE = "base"
-ALL = "all sets"
 _CHUNK = 256  # replies between saves
 
 
-def evaluate(job: Job, rewards: dict[str, Any], adapters: dict[str, Any]) -> dict[str, Any]:
-    """Figures by prompt set, then by trade-off."""
-    sets = {name: pool.prompts for name, pool in job.inputs.prompt_sets.items()}
+def evaluate(job: Job, rewards: dict[str, Any], adapters: dict[str, Any]) -> list[Row]:
+    """Write `evaluation/`, and return its rows. `rewards` has the summaries of all of `config.rewards`."""
+    config, sets = job.config, {name: pool.prompts for name, pool in job.inputs.prompt_sets.items()}
     prompts = list({prompt.key: prompt for members in sets.values() for prompt in members}.values())
-    if not prompts:
-        return {}
-    if len(sets) > 1:
-        sets[ALL] = prompts
-    sampling = job.config.sampling
-    key = fingerprint(job.policy_key, sampling.temperature, sampling.top_p, job.config.evaluation.samples)
-    stores = {
-        name: job.folder.shards("rollouts", fingerprint(key, found and [found["training"], found["weights"]]))
-        for name, found in {BASE: None, **adapters["tradeoffs"]}.items()
-    }
-    stored = _sample(job, stores, prompts)
-    judges = {name: found["fingerprint"] for name, found in rewards.items()}
-    _score(job, judges, [rows[prompt.key] for prompt in prompts for rows in stored.values()])
-    key = fingerprint(key, judges, adapters["fingerprint"], [prompt.key for prompt in prompts])
-    job.once(lambda: _publish(job, stored, sets, key))
-    return {
-        title: {
-            name: figures(job, [rows[p.key] for p in members], [stored[BASE][p.key] for p in members])
-            for name, rows in stored.items()
-        }
+    sampling = config.sampling.temperature, config.sampling.top_p, config.evaluation.samples
+    keys = {name: fingerprint(key, sampling) for name, key in _keys(job, adapters).items()}
+    stored = _sample(job, {name: job.folder.shards("rollouts", key) for name, key in keys.items()}, prompts)
+    scorers = job.once(
+        lambda: {n: _scorer_key(job, n, rewards) for n in (*config.judges.values(), *config.vetoes.values())}
+    )
+    _score(job, scorers, [rows[prompt.key] for prompt in prompts for rows in stored.values()])
+    rows = [
+        {"prompt_set": title, "tradeoff": name, **by_key[prompt.key]}
         for title, members in sets.items()
-    }
+        for name, by_key in stored.items()
+        for prompt in members
+    ]
+    job.once(lambda: _publish(job, rows, fingerprint(keys, scorers, [prompt.key for prompt in prompts])))
+    return rows
+
+
+def on_test_labels(job: Job, adapters: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By adapter and objective, how well s = β · log(π / π_base) predicts the pairs in `test_labels`."""
+    keys = _keys(job, adapters)
+    found: dict[str, dict[str, Any]] = {}
+    for objective, labels in job.inputs.test_labels.items():
+        replies, pairs = comparisons(job, labels.pairs)
+        pairs_key = fingerprint(labels.pairs)
+        files = {
+            name: job.folder.cache("test-labels", f"{fingerprint(key, pairs_key)}.json") for name, key in keys.items()
+        }
+        missing = job.share([name for name, file in files.items() if not file.exists()])
+        with progress(f"Reading the test labels of '{objective}'", len(missing)) as advance:
+            for name in missing:
+                with lora.applied(job.policy.model, _factors(job, name)):
+                    write_json(files[name], scoring.all_log_probs(job.policy, replies.exchanges).tolist())
+                advance(1)
+        job.processes.wait_for_everyone()
+        log_probs = {name: torch.tensor(read_json(file), dtype=torch.float64) for name, file in files.items()}
+        for name, values in log_probs.items():
+            margins = job.config.training.beta * pairs.margins(values - log_probs[BASE])
+            figures = quality(margins, margins, pairs)
+            found.setdefault(name, {})[objective] = {key: figures[key] for key in ("pairs", "accuracy", "log_loss")}
+    return found
+
+
+def _scorer_key(job: Job, name: str, rewards: dict[str, Any]) -> str:
+    """A finished run can be evaluated again after a function or a model has changed, so its version counts anew."""
+    reward = job.config.rewards[name]
+    return fingerprint(rewards[name]["fingerprint"], kind_of(reward).version(job, reward), job.policy_key)
+
+
+def _keys(job: Job, adapters: dict[str, Any]) -> dict[str, str]:
+    """A fingerprint of the base, of each trade-off's adapter and of each of other people's."""
+    ours = {name: [found["training"], found["weights"]] for name, found in adapters["tradeoffs"].items()}
+    theirs = {name: adapter_version(path, job.source.base) for name, path in job.config.evaluation.adapters.items()}
+    return {name: fingerprint(job.policy_key, version) for name, version in {BASE: None, **ours, **theirs}.items()}
 
 
 def _factors(job: Job, name: str) -> lora.Factors:
-    """The adapter as it was written, less the user's own adapter, which the policy has already."""
+    """An adapter as it was written, less the user's own adapter, which the policy has already."""
     if name == BASE:
         return {}
-    return lora.concatenate(lora.read(job.folder.adapters / name), lora.scaled(job.policy.start, -1))
+    path = job.config.evaluation.adapters.get(name)
+    factors = lora.factors_of(path, job.policy.model) if path else lora.read(job.folder.adapters / name)
+    return lora.concatenate(factors, lora.scaled(job.policy.start, -1))
 
 
 def request(job: Job, prompt: Prompt, adapter: int) -> Request:
@@ -89,7 +122,7 @@ def _sample(job: Job, stores: dict[str, Shards], prompts: list[Prompt]) -> dict[
 
 
 def _score(job: Job, judges: dict[str, str], rows: list[Row]) -> None:
-    """Give each row its `scores` and `tokens`. A prompt is read once for the replies of all the trade-offs."""
+    """Give each row `scores`, `violations` and `tokens`. A prompt is read once for all the trade-offs' replies."""
     stores = {name: job.folder.shards("judged", key) for name, key in judges.items()}
     known = {name: store.read() for name, store in stores.items()}
     replies = {
@@ -105,45 +138,25 @@ def _score(job: Job, judges: dict[str, str], rows: list[Row]) -> None:
             batch = Replies(job, [Exchange(m, job.chat.prompt(m), [r for _, r in some]) for m, some in by_prompt])
             for name, store in stores.items():
                 if any(key not in known[name] for key in keys):
-                    values = zip(keys, job.reward_model(name)(batch).tolist(), strict=True)
-                    store.append([{"key": key, "value": value} for key, value in values if key not in known[name]])
+                    new = zip(keys, job.reward_model(name)(batch).tolist(), strict=True)
+                    store.append([{"key": key, "value": value} for key, value in new if key not in known[name]])
             advance(len(keys))
     job.processes.wait_for_everyone()
     known = {name: store.read() for name, store in stores.items()}
     for row in rows:
         keys = [fingerprint(row["key"], ids) for ids in row["ids"]]
-        row["scores"] = {name: [scores[key]["value"] for key in keys] for name, scores in known.items()}
+        values = {name: [scores[key]["value"] for key in keys] for name, scores in known.items()}
+        row["scores"] = {objective: values[name] for objective, name in job.config.judges.items()}
         row["tokens"] = [len(ids) for ids in row.pop("ids")]
+        if job.config.vetoes:
+            row["violations"] = {
+                objective: [job.config.rewards[name].violates(value) for value in values[name]]
+                for objective, name in job.config.vetoes.items()
+            }
 
 
-def figures(job: Job, rows: list[Row], base_rows: list[Row]) -> dict[str, Any]:
-    def column(name: str) -> Tensor:
-        return torch.tensor([row[name] for row in rows], dtype=torch.float64)
-
-    scores, wins = {}, {}
-    for name, objective in job.config.objectives.items():
-        ours, base = (
-            torch.tensor([r["scores"][name] for r in side], dtype=torch.float64) for side in (rows, base_rows)
-        )
-        scores[name] = mean_with_interval(ours.mean(1))
-        wins[name] = mean_with_interval(win_rates(objective.direction * ours, objective.direction * base))
-    return {
-        "prompts": len(rows),
-        "scores": scores,
-        "win_rates": wins,
-        "kl": mean_with_interval(column("kl").mean(1)),
-        "tokens": float(column("tokens").mean()),
-        "share_cut": float(column("cut").mean()),
-    }
-
-
-def _publish(job: Job, stored: dict[str, dict[str, Row]], sets: dict[str, list[Prompt]], key: str) -> None:
-    rows = [
-        {"prompt_set": title, "tradeoff": name, **by_key[prompt.key]}
-        for title in job.inputs.prompt_sets
-        for name, by_key in stored.items()
-        for prompt in sets[title]
-    ]
+def _publish(job: Job, rows: list[Row], key: str) -> None:
     with atomic(job.folder.evaluation) as draft:
+        draft.mkdir()
         Shards(draft).append(rows, "replies")
     job.folder.finish("evaluation", key)

@@ -112,7 +112,6 @@ def _join(job: Job, cache: _Cache, wanted: list[Wanted], rewards: dict[str, Any]
         name: objective.direction * (rewards[name].get("scale") or _unit_spread(name, scores[name], wanted))
         for name, objective in objectives.items()
     }
-    vetoes = [(name, o.direction, o.veto) for name, o in objectives.items() if o.veto is not None]
     rows: list[Row] = []
     shortened = 0
     for index, (prompt, candidates) in enumerate(wanted):
@@ -134,7 +133,7 @@ def _join(job: Job, cache: _Cache, wanted: list[Wanted], rewards: dict[str, Any]
                 "scores": {name: scores[name][index] for name in objectives},
                 "rewards": {name: [scales[name] * score for score in scores[name][index]] for name in objectives},
                 "vetoed": [
-                    any(sign * scores[name][index][number] < sign * veto for name, sign, veto in vetoes)
+                    any(objective.violates(scores[name][index][number]) for name, objective in objectives.items())
                     for number in range(len(replies))
                 ],
             }

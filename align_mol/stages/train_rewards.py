@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from align_mol.core.preferences import Comparisons, cross_calibrate, fit_scale, quality
+from align_mol.data.labels import pair_key
 from align_mol.errors import AlignMolError
 from align_mol.job import Job
 from align_mol.rewards import kind_of
@@ -27,12 +28,13 @@ def train_rewards(job: Job) -> dict[str, Any]:
     return summaries
 
 
+def train_judges(job: Job) -> dict[str, Any]:
+    """The summaries of the separate judges, by their keys in `config.rewards`."""
+    return {name: _objective(job, name) for name in job.config.rewards if name not in job.config.objectives}
+
+
 def _objective(job: Job, name: str) -> dict[str, Any]:
-    objective, labels, tests = (
-        job.config.objectives[name],
-        job.inputs.labels.get(name),
-        job.inputs.test_labels.get(name),
-    )
+    objective, labels, tests = job.config.rewards[name], job.inputs.labels.get(name), job.inputs.test_labels.get(name)
     version = job.once(lambda: kind_of(objective).version(job, objective))
     key = fingerprint(
         objective.kind, version, objective.direction, job.policy_key, job.config.seed, labels and labels.pairs
@@ -46,6 +48,8 @@ def _objective(job: Job, name: str) -> dict[str, Any]:
             draft.mkdir()
             found = {"fingerprint": key, "kind": objective.kind, **(_fit(job, name, draft) if labels else {})}
             write_json(draft / "summary.json", found)
+            if labels:
+                write_json(draft / "labeled.json", [pair_key(*pair[:3]) for pair in labels.pairs])
     found = job.once(partial(_publish, fitted, job.folder.reward(name), key))
     if tests and found.get("test_fingerprint") != fingerprint(tests.pairs):
         replies, pairs = comparisons(job, tests.pairs)
@@ -66,7 +70,7 @@ def _publish(fitted: Path, folder: Path, key: str) -> dict[str, Any]:
 
 
 def _fit(job: Job, name: str, folder: Path) -> dict[str, Any]:
-    objective = job.config.objectives[name]
+    objective = job.config.rewards[name]
     replies, pairs = comparisons(job, job.inputs.labels[name].pairs)
     held_out = kind_of(objective).fit(replies, pairs, objective, folder)
     cut = [reply.cut for exchange in replies.exchanges for reply in exchange.replies]
@@ -79,7 +83,7 @@ def _fit(job: Job, name: str, folder: Path) -> dict[str, Any]:
     }
 
 
-def _quality(held_out: HeldOut) -> dict[str, float]:
+def _quality(held_out: HeldOut) -> dict[str, Any]:
     return quality(*cross_calibrate(held_out.margins, held_out.pairs), held_out.pairs)
 
 
@@ -98,8 +102,8 @@ def refuse_guessing(job: Job, summaries: dict[str, Any]) -> None:
         accuracy, doubt = found["held_out"]["accuracy"], _SURE * found["held_out"]["accuracy_error"]
         if accuracy - doubt > 0.5 and found["scale"] > 0:
             continue
-        if accuracy + doubt < 0.5 and found["kind"] in ("function", "reward_model"):
-            change = "Remove" if job.config.objectives[name].minimize else "If a lower score is better, set"
+        if accuracy + doubt < 0.5 and found["kind"] not in ("probe", "finetune"):
+            change = "Remove" if job.config.rewards[name].minimize else "If a lower score is better, set"
             remedy = f"It ranks the pairs backwards. {change} `minimize: true`."
         elif found["share_cut"] > 0.5:
             remedy = f"{found['share_cut']:.0%} of the labeled replies are cut off, so raise sampling.max_new_tokens."

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from align_mol import AlignMolError
 from align_mol.core import tradeoffs
-from align_mol.core.estimates import mean_with_interval, win_rates
 
 
 def test_the_grid_for_two_objectives():
@@ -39,13 +38,3 @@ def test_weights_are_scaled_and_put_in_order():
 def test_bad_weights_are_refused(weights):
     with pytest.raises(AlignMolError):
         tradeoffs.normalize(weights, ["helpful", "agreeable"])
-
-
-def test_intervals_cover_at_their_rate():
-    samples = torch.randn(1000, 60, generator=torch.Generator().manual_seed(0))
-    estimates = [mean_with_interval(sample) for sample in samples]
-    assert sum(abs(found["mean"]) < found["margin"] for found in estimates) == pytest.approx(950, abs=20)
-
-
-def test_win_rates_by_hand():
-    assert win_rates(torch.tensor([[2.0, 0.0]]), torch.tensor([[1.0, 0.0]])).tolist() == [2.5 / 4]

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from align_mol import AlignMolError
-from align_mol.config import HubData
+from align_mol.config_types import HubData
 from align_mol.data.tables import read_rows
 
 text = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).map(str.strip).filter(bool)

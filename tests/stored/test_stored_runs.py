@@ -1,0 +1,37 @@
+"""A run on a tiny random model as release 0.1 stored it, less its cache and with relative paths. Never rewrite it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import align_mol
+from align_mol.run_folder import RunFolder
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("release-0.1"), tmp_path / "copy"))
+    return Path("run")
+
+
+def test_its_adapters_give_the_same_logits(run):
+    model, _ = align_mol.load(run, {"a": 0.3, "b": 0.7}, "cpu")
+    logits = model(torch.tensor([[1, 50, 60]])).logits[0, -1, :8]
+    assert logits.tolist() == pytest.approx(json.loads(Path("logits.json").read_text()), abs=1e-4)
+    assert (align_mol.export(run, {"a": 1}, "exported") / "README.md").exists()
+    assert align_mol.suggest(run, "a", "next.csv").exists()
+
+
+def test_its_probes_give_the_same_scores_and_its_figures_are_brought_up_to_date(run):
+    before = RunFolder(run).replies()
+    with pytest.raises(align_mol.AlignMolError, match="align-mol evaluate"):
+        align_mol.pick(run, "a")
+    align_mol.evaluate(run)
+    for old, new in zip(before, RunFolder(run).replies(), strict=True):
+        assert new["replies"] == old["replies"]
+        torch.testing.assert_close(new["scores"], old["scores"], atol=1e-3, rtol=1e-3)
+    assert align_mol.pick(run, "a")["weights"].keys() == {"a", "b"}
+    assert (run / "report.html").exists()

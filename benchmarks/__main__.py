@@ -1,12 +1,13 @@
-"""Run the benchmarks, and write their tables into docs/benchmarks.md."""
+"""Run the benchmarks, and write their tables into the docs."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+DOCS = Path(__file__).parents[1] / "docs"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECTIONS = ["steering", "front", "training", "sampling", "interfaces", "labels", "judged"]
 
@@ -21,7 +22,6 @@ def main(
     work: Annotated[Path, typer.Option(help="Measurements are kept here. Delete it to measure again.")] = Path(
         "runs/benchmarks"
     ),
-    page: Annotated[Path | None, typer.Option(help="Default: docs/benchmarks.md for the default model.")] = None,
 ) -> None:
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
     from benchmarks import few_labels, front, interfaces, judged, random_model, steering, throughput
@@ -40,16 +40,18 @@ def main(
     if random_size:
         model = str(random_model.build(random_size, work.resolve() / f"random-{random_size}", data))
     bench = Bench(work.resolve() / f"{Path(model).name}-x{scale}", data.resolve(), model, scale, turns)
-    page = page or (PAGE if (model, scale) == (DEFAULT_MODEL, 1) else None)
+    variant = "" if (model, scale) == (DEFAULT_MODEL, 1) else f" {bench.work.name}"
     # The quality of a front means nothing on a random model.
     for name in only or (["training", "sampling"] if random_size else SECTIONS):
         table = runners[name](bench)
         print(f"\n{table}\n", flush=True)
-        if page:
-            before, start, rest = page.read_text(encoding="utf-8").partition(f"<!-- {name} -->\n")
+        for page in DOCS.glob("*.md"):
+            before, start, rest = page.read_text(encoding="utf-8").partition(f"<!-- {name}{variant} -->\n")
             _, end, after = rest.partition("<!-- end -->")
             if start and end:
                 page.write_text(f"{before}{start}{table}\n{end}{after}", encoding="utf-8")
+                for picture in bench.work.glob("*.png"):
+                    shutil.copy(picture, DOCS / "images")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The paper's four experiments, with no language model: python recipes/paper OUT
 
-It needs the `paper` extra. docs/theory.md explains the plots that it writes into the folder OUT.
+It needs the `paper` extra. docs/paper.md explains the plots that it writes into the folder OUT.
 """
 
 from pathlib import Path

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from align_mol.config_types import Answer, Folder, Function, ModelName, Name, Section, Source, Sources
+from align_mol.config_types import Answer, Folder, Function, ModelName, Name, Section, Source
 from align_mol.core import tradeoffs
 from align_mol.errors import AlignMolError
 
@@ -54,8 +54,9 @@ class Rubric(Section):
 class Reward(Section):
     """How replies are scored, for training or by a judge."""
 
-    labels: Sources = None
+    labels: Source | None = None
     column: str | None = None
+    columns: dict[str, str] | None = None
     max_labels: PositiveInt | None = None
     finetune: Annotated[Finetune | None, BeforeValidator(lambda v: {} if v is True else None if v is False else v)] = (
         None
@@ -98,14 +99,16 @@ class Reward(Section):
         if self.labels is None and self.kind in ("probe", "finetune"):
             raise ValueError("give `labels`, a `reward_model`, a `function` or a `rubric`")
         needs = dict.fromkeys(("label", "sees"), "reward_model")
-        for key, needed in (needs | dict.fromkeys(("max_labels", "column", "test_labels"), "labels")).items():
+        for key, needed in (
+            needs | dict.fromkeys(("max_labels", "column", "columns", "test_labels"), "labels")
+        ).items():
             if getattr(self, key, None) is not None and getattr(self, needed) is None:
                 raise ValueError(f"`{key}` has no effect without `{needed}`")
         return self
 
 
 class Objective(Reward):
-    test_labels: Sources = None
+    test_labels: Source | None = None
     hint: str | None = None
     prompts: Source | None = None
     judge: Reward | None = None
@@ -113,7 +116,7 @@ class Objective(Reward):
 
 class Sampling(Section):
     candidates: int = Field(default=4, ge=2, le=64)
-    max_new_tokens: PositiveInt = 512
+    max_new_tokens: int = Field(default=512, ge=1, le=2**16)
     temperature: PositiveFloat = 0.8
     top_p: float = Field(default=1.0, gt=0, le=1)
 
@@ -150,11 +153,11 @@ class Evaluation(Section):
 
 class Config(Section):
     model: ModelName
-    objectives: dict[Name, Objective] = Field(min_length=1)
+    objectives: dict[Name, Objective] = Field(min_length=1, max_length=64)
     prompts: Source | None = None
     output_dir: Folder = Field(default=Path("runs/default"), validate_default=True)
     max_prompts: int | None = Field(default=None, ge=2)
-    max_prompt_tokens: int = Field(default=2048, ge=16)
+    max_prompt_tokens: int = Field(default=2048, ge=16, le=2**20)
     tradeoffs: int | list[dict[str, float]] = 5
     seed: int = Field(default=0, ge=0, lt=2**32)
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

@@ -8,7 +8,7 @@ import yaml
 from pydantic import ValidationError
 
 from align_mol.config import Config
-from align_mol.config_types import HubData, Section
+from align_mol.config_types import Files, HubData, Section
 from align_mol.errors import AlignMolError, suggest
 
 ConfigLike = Config | Mapping[str, Any] | str | Path
@@ -89,9 +89,11 @@ def _keys_at(path: list[str]) -> list[str]:
     section: type[Section] = Config
     parts = iter(path)
     for part in parts:
+        if part not in section.model_fields:
+            break
         annotation: Any = section.model_fields[part].annotation
         if getattr(annotation, "__origin__", None) is dict:
             next(parts)  # a name of the user's choosing
         options = (annotation, *get_args(annotation))
         section = next((kind for kind in options if isinstance(kind, type) and issubclass(kind, Section)), HubData)
-    return list(section.model_fields)
+    return [*section.model_fields, *(Files.model_fields if section is HubData else ())]

@@ -26,6 +26,9 @@ def check(config: ConfigLike) -> dict[str, Any]:
         if labels := inputs.labels.get(name):
             objectives[name] |= {"shape": labels.shape, "rows": labels.rows, "pairs": len(labels.pairs)}
             objectives[name]["skipped"] = labels.skipped
+            pair = labels.pairs[0]
+            better, worse = (pair.first, pair.second) if pair.target >= 0.5 else (pair.second, pair.first)
+            objectives[name]["example"] = {"prompt": pair.prompt, "better": better, "worse": worse}
     for reward in config.rewards.values():
         part = reward.finetune or reward.rubric
         if model := reward.reward_model or (part and part.model):
@@ -38,6 +41,7 @@ def check(config: ConfigLike) -> dict[str, Any]:
             "held_out": sum(prompt.held_out for prompt in prompts),
             "with_candidates": sum(bool(prompt.candidates) for prompt in prompts),
             "skipped": inputs.pool.skipped,
+            "example": prompts[0].messages,
         },
         "prompt_sets": {name: len(pool.prompts) for name, pool in inputs.prompt_sets.items()},
         "tradeoffs": list(config.weights()),

@@ -6,10 +6,12 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
+import torch
 from accelerate import PartialState
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import broadcast_object_list, parse_flag_from_env
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from align_mol.config import Config
 from align_mol.data.inputs import Inputs
@@ -20,7 +22,7 @@ from align_mol.policy.source import ModelSource
 from align_mol.rewards import kind_of
 from align_mol.rewards.base import RewardModel
 from align_mol.run_folder import RunFolder
-from align_mol.storage import fingerprint
+from align_mol.storage import fingerprint, remove_partial
 
 T = TypeVar("T")
 
@@ -86,6 +88,7 @@ class Job:
             def take() -> None:
                 self.folder.claim()
                 stack.enter_context(FileLock(self.folder.path / ".lock", blocking=False))
+                remove_partial(self.folder.path)
                 if save_config:
                     self.folder.save_config(self.config)
 
@@ -93,4 +96,15 @@ class Job:
                 self.once(take)
             except Timeout:
                 raise AlignMolError(f"Another run is using {self.folder.path}. Wait, or set output_dir.") from None
-            yield self
+            try:
+                yield self
+            except (OSError, SafetensorError) as error:
+                raise AlignMolError(f"{error}. Finished work is kept in {self.folder.path}.") from error
+            except (MemoryError, RuntimeError) as error:
+                # torch's CPU allocator raises a plain RuntimeError.
+                if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+                    raise
+                raise AlignMolError(
+                    "Out of memory. Lower batch_tokens, or else max_prompt_tokens or sampling.max_new_tokens. "
+                    f"Finished work is kept in {self.folder.path}."
+                ) from error

@@ -88,7 +88,7 @@ def _saved_settings(folder: RunFolder) -> dict[str, Any]:
 
 def _named(prompts: Any) -> dict[str, Any]:
     """Sources by name, from that, from one source, or from a list of paths."""
-    if isinstance(prompts, Mapping) and "dataset" not in prompts:
+    if isinstance(prompts, Mapping) and not {"dataset", "path"} & prompts.keys():
         return dict(prompts)
     is_paths = isinstance(prompts, list) and all(isinstance(part, Path) for part in prompts)
     named: dict[str, Any] = {}

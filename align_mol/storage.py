@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 
 Row = dict[str, Any]
 
+_PARTIAL = ".partial-"
 _canonical = json.JSONEncoder(sort_keys=True).encode
 
 
@@ -22,13 +24,19 @@ def fingerprint(*parts: Any) -> str:
 def atomic(path: Path, keep: bool = True) -> Iterator[Path]:
     """Yield a scratch path. What is written there takes the place of `path` if the block succeeds, and if `keep`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=_PARTIAL) as scratch:
         draft = Path(scratch) / path.name
         yield draft
         if keep:
             if path.is_dir():
                 path.rename(draft.with_name(f"{path.name}.old"))
             draft.replace(path)
+
+
+def remove_partial(folder: Path) -> None:
+    """Delete what `atomic` left behind in a killed process."""
+    for scratch in list(folder.rglob(f"{_PARTIAL}*")):
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

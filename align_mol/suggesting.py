@@ -8,7 +8,7 @@ from pathlib import Path
 
 from align_mol import errors
 from align_mol.data import sheets
-from align_mol.data.labels import pair_key
+from align_mol.data.pairs import pair_key
 from align_mol.errors import AlignMolError
 from align_mol.run_folder import RunFolder
 from align_mol.storage import Row, Shards, read_json

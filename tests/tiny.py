@@ -2,11 +2,15 @@
 
 import json
 import random
+import tempfile
+import time
+from unittest.mock import patch
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import align_mol
 from align_mol.data.tokens import Chat
 from align_mol.policy.model import Policy
 
@@ -23,6 +27,12 @@ ARCHITECTURES = {
     "granite": {"logits_scaling": 4.0},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "gpt2": {},
+    "qwen2_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    },
 }
 
 
@@ -111,3 +121,21 @@ HOSTILE = [
     "'quoted' and \"doubly\",\non two lines",
     "007",
 ]
+
+
+def distill_and_signal_writes(config, semaphore):
+    """For a child process: save a checkpoint at every step, and signal as each write begins."""
+    scratch = tempfile.TemporaryDirectory
+
+    def signalled(**options):
+        semaphore.release()
+        return scratch(**options)
+
+    with (
+        patch("tempfile.TemporaryDirectory", signalled),
+        patch("align_mol.training.loop.SECONDS_BETWEEN_CHECKPOINTS", 0),
+    ):
+        align_mol.distill(config)
+        while True:  # finished early, so it waits for its death
+            semaphore.release()
+            time.sleep(0.01)

@@ -15,12 +15,14 @@ class Candidate(NamedTuple):
 
 def candidates_for(prompt: Prompt, config: Config) -> list[Candidate]:
     """The user's candidates, or else sampled ones, of which the hints share up to half and get one each at least."""
+    texts = dict.fromkeys((*prompt.candidates, *prompt.logged))
+    own = [Candidate(fingerprint(prompt.key, text), text=text) for text in texts]
     if prompt.candidates:
-        return [Candidate(fingerprint(prompt.key, text), text=text) for text in prompt.candidates]
+        return own
     sampling, hints = config.sampling, config.hints
     each = max(sampling.candidates // (2 * len(hints)), 1) if hints else 0
     counts = {"": sampling.candidates - each * len(hints)} | dict.fromkeys(hints, each)
-    return [
+    return own + [
         Candidate(fingerprint(prompt.key, sampling.temperature, sampling.top_p, hint, number), hint)
         for hint, count in counts.items()
         for number in range(count)

@@ -1,13 +1,13 @@
 """Everything that a config points to, read and checked before any model loads."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain
 
 from align_mol.config import Config
 from align_mol.data.conversations import opening
 from align_mol.data.functions import import_function
 from align_mol.data.labels import Labels, read_labels
+from align_mol.data.pairs import openings
 from align_mol.data.pools import Pool, read_pool, read_prompts
 from align_mol.errors import AlignMolError
 
@@ -25,7 +25,7 @@ class Inputs:
 def read_inputs(config: Config) -> Inputs:
     labels, test_labels = read_rewards(config, config.rewards), read_test_labels(config)
     for name, tests in test_labels.items():
-        test_labels[name] = without(tests, {opening(pair.prompt) for pair in labels[name].pairs}, name, "`labels`")
+        test_labels[name] = without(tests, openings(labels[name].pairs), name, "`labels`")
     prompt_sets = {
         name: read_prompts(source, config.seed, config.evaluation.max_prompts)
         for name, source in config.evaluation.prompt_sets.items()
@@ -55,13 +55,12 @@ def read_test_labels(config: Config) -> dict[str, Labels]:
 
 def tested(prompt_sets: dict[str, Pool], test_labels: dict[str, Labels]) -> frozenset[str]:
     """The openings of the prompts that evaluate the adapters, and so must not train them."""
-    in_sets = (prompt.messages for pool in prompt_sets.values() for prompt in pool.prompts)
-    in_labels = (pair.prompt for labels in test_labels.values() for pair in labels.pairs)
-    return frozenset(map(opening, chain(in_sets, in_labels)))
+    in_sets = {opening(prompt.messages) for pool in prompt_sets.values() for prompt in pool.prompts}
+    return frozenset(in_sets | openings(pair for labels in test_labels.values() for pair in labels.pairs))
 
 
-def without(labels: Labels, openings: Container[str], name: str, place: str) -> Labels:
-    pairs = [pair for pair in labels.pairs if opening(pair.prompt) not in openings]
+def without(labels: Labels, seen: set[str], name: str, place: str) -> Labels:
+    pairs = [pair for pair in labels.pairs if seen.isdisjoint(openings([pair]))]
     if not pairs:
         raise AlignMolError(f"objectives.{name}.test_labels: every prompt is in {place} too. Use other prompts.")
     shared = {f"pairs whose prompt is in {place}": len(labels.pairs) - len(pairs)} if pairs != labels.pairs else {}

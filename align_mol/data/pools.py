@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from align_mol.config import Config
-from align_mol.data.conversations import Messages, candidates_in, opening, prompt_in
+from align_mol.config_types import Files, HubData
+from align_mol.data.conversations import Messages, candidates_in, opening, own_reply, prompt_in
 from align_mol.data.tables import describe, read_rows
 from align_mol.errors import AlignMolError
 from align_mol.storage import fingerprint
@@ -22,6 +23,7 @@ class Prompt:
     candidates: list[str]  # the user's own, if any
     objectives: list[str] = field(default_factory=list)  # whose pools hold it
     held_out: bool = False
+    logged: tuple[str, ...] = ()  # the user's replies, which join the sampled candidates
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def read_prompts(
     """
     prompts: dict[str, Prompt] = {}
     skipped: Counter[str] = Counter()
-    rows = 0
+    rows, keeps_replies = 0, isinstance(source, Files | HubData) and source.reply_is_candidate
     for row in read_rows(source):
         rows += 1
         messages = prompt_in(row)
@@ -57,7 +59,9 @@ def read_prompts(
         prompt = prompts.setdefault(key, Prompt(key, messages, []))
         if candidates := candidates_in(row):
             prompt.candidates = list(dict.fromkeys(prompt.candidates + candidates))
-        if len(prompt.candidates) > MAX_CANDIDATES:
+        if keeps_replies and (reply := own_reply(row, messages)):
+            prompt.logged = tuple(dict.fromkeys((*prompt.logged, reply)))
+        if len(prompt.candidates) + len(prompt.logged) > MAX_CANDIDATES:
             raise row.error(f"this prompt has more than {MAX_CANDIDATES} candidates. Keep fewer.")
     return Pool([prompts[key] for key in sorted(prompts)[:limit]], rows, dict(skipped))
 
@@ -81,6 +85,7 @@ def read_pool(config: Config, without: frozenset[str]) -> Pool:
             merged = union.setdefault(prompt.key, prompt)
             if merged is not prompt:
                 merged.candidates = list(dict.fromkeys(merged.candidates + prompt.candidates))
+                merged.logged = tuple(dict.fromkeys(merged.logged + prompt.logged))
             merged.objectives += names
         openings = list(dict.fromkeys(opening(prompt.messages) for prompt in pool.prompts))
         if len(openings) < 2:

@@ -1,5 +1,6 @@
 """Conversations as token ids, by the model's own chat template."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -51,16 +52,16 @@ def shorten(messages: Messages, encode: Callable[[Messages], Any], excess: Calla
     """
     system = messages[:1] if messages[0]["role"] == "system" else []
     turns = messages[len(system) :]
-    encoded, shortened = encode(messages), False
-    while (over := excess(encoded)) > 0:
-        if len(turns) > 1:
-            turns = turns[next(i for i, turn in enumerate(turns) if i and turn["role"] == "user") :]
-        elif text := turns[0]["content"]:
-            turns = [turns[0] | {"content": text[over:]}]
-        else:
+    if excess(encoded := encode(messages)) <= 0:
+        return encoded, False
+    starts = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+    first_fit = bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: excess(encode(system + turns[at:])) <= 0)
+    turns = turns[starts[first_fit] :]
+    while (over := excess(encoded := encode(system + turns))) > 0:
+        if not (text := turns[0]["content"]):
             raise AlignMolError("A system prompt leaves no room for a message. Shorten it or raise max_prompt_tokens.")
-        encoded, shortened = encode(system + turns), True
-    return encoded, shortened
+        turns = [turns[0] | {"content": text[over:]}]
+    return encoded, True
 
 
 class Chat:

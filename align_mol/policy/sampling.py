@@ -85,7 +85,9 @@ def sample_batches(
     with_states: bool = False,
 ) -> Iterator[Batch]:
     """Requests for different adapters share a batch, since a step takes little longer for more rows."""
-    for batch in _batches(policy, requests, settings.max_new_tokens):
+    # An expert's layer sees only some of the tokens, so it cannot tell which adapter each is for.
+    most = 1 if any(".experts." in name for update in updates for name in update) else _MAX_ADAPTERS
+    for batch in _batches(policy, requests, settings.max_new_tokens, most):
         prompts = [requests[index].prompt_ids for index in batch]
         used, adapters = torch.tensor([requests[index].adapter for index in batch]).unique(return_inverse=True)
         drawer = _Drawer(policy, chat, [seed for index in batch for seed in requests[index].seeds], settings)
@@ -104,8 +106,8 @@ def _until_stop(ids: list[int], chat: Chat) -> list[int]:
     return ids[: next((place + 1 for place, token in enumerate(ids) if token in chat.stop_ids), len(ids))]
 
 
-def _batches(policy: Policy, requests: Sequence[Request], new_tokens: int) -> Iterator[list[int]]:
-    """Requests with as many replies, by adapter and then by length, as many as the cache has memory for."""
+def _batches(policy: Policy, requests: Sequence[Request], new_tokens: int, most: int) -> Iterator[list[int]]:
+    """Requests with as many replies, by adapter and then by length, as many as fit, for at `most` so many adapters."""
     config = policy.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -119,7 +121,7 @@ def _batches(policy: Policy, requests: Sequence[Request], new_tokens: int) -> It
             slots = count * new_tokens + length * (1 if policy.can_pack(length + new_tokens) else count)
             widest, rows = max(widest, slots), len(batch) + 1
             adapters.add(adapter)
-            if batch and (rows * widest > room or rows * count > _MAX_SEQUENCES or len(adapters) > _MAX_ADAPTERS):
+            if batch and (rows * widest > room or rows * count > _MAX_SEQUENCES or len(adapters) > most):
                 yield batch
                 batch, widest, adapters = [], slots, {adapter}
             batch.append(index)

@@ -139,6 +139,20 @@ def test_label_sheet(results: dict[str, Any]) -> Sheet:
     return Sheet("Adapters on test_labels", header, rows, _CHANCE)
 
 
+def _examples(found: dict[str, Any]) -> list[str]:
+    def brief(text: str) -> str:
+        return repr(text if len(text) <= 70 else f"{text[:70]}…")
+
+    def last_turn(messages: list[dict[str, str]]) -> str:
+        return brief(messages[-1]["content"]) + f", after {len(messages) - 1} messages" * (len(messages) > 1)
+
+    pairs = {name: objective["example"] for name, objective in found["objectives"].items() if "example" in objective}
+    return [f"A prompt of the pool: {last_turn(found['pool']['example'])}"] + [
+        f"A pair for '{name}': {last_turn(e['prompt'])}\n  better: {brief(e['better'])}\n  worse:  {brief(e['worse'])}"
+        for name, e in pairs.items()
+    ]
+
+
 def input_summary(found: dict[str, Any]) -> list[Sheet | str]:
     """What `check` found."""
     rows = [
@@ -150,6 +164,7 @@ def input_summary(found: dict[str, Any]) -> list[Sheet | str]:
         Sheet("Objectives", ["Objective", "Reward model", "Labels", "Rows", "Pairs", "Pool"], rows),
         f"Pool: {pool['prompts']:,} prompts from {pool['rows']:,} rows; {pool['held_out']:,} held out, "
         f"{pool['with_candidates']:,} with their own candidates.",
+        *_examples(found),
         *(f"Prompt set '{name}': {count:,} prompts." for name, count in found["prompt_sets"].items()),
         f"Adapters: {len(found['tradeoffs'])}, by {found['method']} training.",
         f"Estimate: {estimates['prompt_tokens']:,} prompt tokens ({estimates['share_of_prompts_shortened']:.0%} of "

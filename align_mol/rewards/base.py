@@ -11,8 +11,8 @@ from torch import Tensor
 
 from align_mol.config import Config, Reward
 from align_mol.core.preferences import Comparisons
-from align_mol.data.conversations import Messages, opening
-from align_mol.data.labels import Pair
+from align_mol.data.conversations import Messages
+from align_mol.data.pairs import AnyPair
 from align_mol.data.tokens import Chat, Exchange
 from align_mol.errors import AlignMolError
 from align_mol.policy import scoring
@@ -83,23 +83,21 @@ def checked(scores: Tensor, replies: Replies, name: str) -> Tensor:
     return scores.double()
 
 
-def comparisons(context: Context, pairs: Sequence[Pair]) -> tuple[Replies, Comparisons]:
+def comparisons(context: Context, pairs: Sequence[AnyPair]) -> tuple[Replies, Comparisons]:
     """The distinct replies in labeled pairs, cut as the pool's are, and the pairs as indices into them."""
-    keys = [fingerprint(pair.prompt) for pair in pairs]
+    sides = [side for pair in pairs for side in ((pair.prompt, pair.first), (pair.second_prompt, pair.second))]
+    keys = [(fingerprint(prompt), text) for prompt, text in sides]
     prompts: dict[str, tuple[Messages, dict[str, None]]] = {}
-    for key, pair in zip(keys, pairs, strict=True):
-        prompts.setdefault(key, (pair.prompt, {}))[1].update({pair.first: None, pair.second: None})
+    for (key, text), (prompt, _) in zip(keys, sides, strict=True):
+        prompts.setdefault(key, (prompt, {}))[1][text] = None
     distinct = [(key, text) for key, (_, texts) in prompts.items() for text in texts]
     index = {reply: number for number, reply in enumerate(distinct)}
-    openings = sorted({opening(pair.prompt) for pair in pairs}, key=lambda text: fingerprint(context.config.seed, text))
-    group = {text: number for number, text in enumerate(openings)}
+    groups = sorted({pair.group for pair in pairs}, key=lambda text: fingerprint(context.config.seed, text))
+    group = {text: number for number, text in enumerate(groups)}
     replies = Replies(context, [context.chat.exchange(messages, list(texts)) for messages, texts in prompts.values()])
-    return replies, Comparisons(
-        first=torch.tensor([index[key, pair.first] for key, pair in zip(keys, pairs, strict=True)]),
-        second=torch.tensor([index[key, pair.second] for key, pair in zip(keys, pairs, strict=True)]),
-        target=torch.tensor([pair.target for pair in pairs]),
-        group=torch.tensor([group[opening(pair.prompt)] for pair in pairs]),
-    )
+    first, second = torch.tensor([index[key] for key in keys]).view(-1, 2).T
+    target = torch.tensor([pair.target for pair in pairs])
+    return replies, Comparisons(first, second, target, torch.tensor([group[pair.group] for pair in pairs]))
 
 
 def as_it_is(model: RewardModel, replies: Replies, pairs: Comparisons, reward: Reward) -> HeldOut:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from align_mol.core.preferences import Comparisons, cross_calibrate, fit_scale, quality
-from align_mol.data.labels import pair_key
+from align_mol.data.pairs import pair_key
 from align_mol.errors import AlignMolError
 from align_mol.job import Job
 from align_mol.rewards import kind_of

@@ -8,7 +8,7 @@ from torch import Tensor
 from align_mol.core.risk import VETO_MARGIN
 from align_mol.data.conversations import opening
 from align_mol.data.inputs import tested
-from align_mol.data.labels import Pair
+from align_mol.data.pairs import Pair
 from align_mol.errors import AlignMolError
 from align_mol.job import Job
 from align_mol.policy import scoring
@@ -16,15 +16,15 @@ from align_mol.storage import Row
 
 
 def training_pairs(job: Job) -> dict[str, list[Pair]]:
-    """Each objective's pairs, but for those on a prompt that evaluates the adapters."""
+    """Each objective's pairs of replies to one prompt, unless that prompt evaluates the adapters."""
     withheld = tested(job.inputs.prompt_sets, job.inputs.test_labels)
     pairs = {
-        name: [pair for pair in labels.pairs if opening(pair.prompt) not in withheld]
+        name: [pair for pair in labels.pairs if isinstance(pair, Pair) and opening(pair.prompt) not in withheld]
         for name, labels in job.inputs.labels.items()
         if name in job.config.objectives
     }
     if job.config.training.data == "labels" and (bare := [name for name, some in pairs.items() if not some]):
-        raise AlignMolError(f"Every labeled prompt of '{bare[0]}' is in an evaluation set. Evaluate on other prompts.")
+        raise AlignMolError(f"'{bare[0]}' has no pair to train on: all are thumbs, or in an evaluation set.")
     return pairs
 
 

@@ -3,7 +3,8 @@ import tiny
 
 from align_mol import AlignMolError
 from align_mol.config import Objective
-from align_mol.data.labels import Pair, read_labels
+from align_mol.data.labels import read_labels
+from align_mol.data.pairs import Pair
 
 
 def read(rows, limit=None, seed=0, **options):
@@ -74,7 +75,7 @@ def test_max_labels_draws_pairs_by_the_seed():
     ("rows", "options", "message"),
     [
         (ratings(), {}, "Set `column` to one of: prompt, response, stars"),
-        (ratings([("a", "1,5")]), {"column": "stars"}, "row 1: 'stars' is '1,5'"),
+        (ratings([("a", "n/a")]), {"column": "stars"}, "row 1: 'stars' is 'n/a'"),
         (ratings([("a", 1)]), {"column": "stars"}, "0 prompts have a better and a worse"),
         ([{"prompt": "q", "chosen": "a", "rejectd": "b"}], {}, "Did you mean 'rejectd'"),
         ([{"prompt": "q", "chosen": "a", "rejected": None}], {}, "'rejected' has no value"),

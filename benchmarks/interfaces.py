@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import align_mol
 from align_mol import Config
 from align_mol.pipeline import open_job
-from align_mol.rewards.base import Replies, comparisons
+from align_mol.rewards.base import comparisons
 from align_mol.stages.train_rewards import train_rewards
 from benchmarks.harness import DEVICE, DTYPE, Bench, markdown, now
 
@@ -63,48 +63,36 @@ def plain_features(config: Config) -> dict[str, Any]:
 def evaluate(config: Config, prompts: list[str]) -> dict[str, Any]:
     """On prompts that the run has not seen. The seconds include loading the model, as `plain_evaluation`'s do."""
     with tempfile.TemporaryDirectory() as scratch:
-        copy = shutil.copytree(config.output_dir, Path(scratch) / "run")
-        changed = align_mol.load_config(
-            config, [f"output_dir={copy}", f"evaluation.prompt_sets={{new: {json.dumps(prompts)}}}"]
-        )
-        start = now()
-        align_mol.evaluate(changed)
+        copy, start = shutil.copytree(config.output_dir, Path(scratch) / "run"), now()
+        align_mol.evaluate(copy, prompts)
         return {"seconds": now() - start}
 
 
-def plain_evaluation(config: Config, prompts: list[str]) -> dict[str, Any]:
-    """`generate` for the base and each adapter, with the same scoring, and KL from two padded forward passes."""
+@torch.no_grad()
+def plain_evaluation(config: Config, prompts: list[str], per_batch: int) -> dict[str, Any]:
+    """`generate` for the base and each adapter, then the padded pass that gives the probes' features. It finds no KL."""
     start = now()
     model = AutoModelForCausalLM.from_pretrained(config.model, dtype=DTYPE).to(DEVICE)
     tokenizer = AutoTokenizer.from_pretrained(config.model, padding_side="left")
-    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt").to(
-        DEVICE
-    )
+    chats = [[{"role": "user", "content": prompt}] for prompt in sorted(prompts, key=len)]
+    options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
+    parts = range(0, len(chats), per_batch)
+    batches = [tokenizer.apply_chat_template(chats[at : at + per_batch], **options).to(DEVICE) for at in parts]
     drawing = {"do_sample": True, "top_k": 0, "temperature": config.sampling.temperature}
-    length = config.sampling.max_new_tokens
-    with open_job(config) as job, torch.no_grad():
-        for name in None, *config.weights():
-            tuned = PeftModel.from_pretrained(model, job.folder.adapters / name) if name else model
-            tokens = tuned.generate(**inputs, max_new_tokens=length, **drawing)
-            texts = tokenizer.batch_decode(tokens[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-            replies = Replies(job, [job.chat.exchange(chat, [text]) for chat, text in zip(chats, texts, strict=True)])
-            for objective in config.names:
-                job.reward_model(objective)(replies)
-            if name:
-                whole = {
-                    "input_ids": tokens,
-                    "attention_mask": tokens != tokenizer.pad_token_id,
-                    "logits_to_keep": length,
-                }
-                ours = tuned(**whole).logits.log_softmax(2)
-                base = (model := tuned.unload())(**whole).logits.log_softmax(2)
-                (ours.exp() * (ours - base)).sum()
+    for name in None, *config.weights():
+        tuned = PeftModel.from_pretrained(model, config.output_dir / "adapters" / name) if name else model
+        sampled = [
+            tuned.generate(**inputs, max_new_tokens=config.sampling.max_new_tokens, **drawing) for inputs in batches
+        ]
+        model = tuned.unload() if name else model
+        for tokens in sampled:
+            model.get_decoder()(tokens, tokens != tokenizer.pad_token_id, output_hidden_states=True, use_cache=False)
     return {"seconds": now() - start}
 
 
 def run(bench: Bench) -> str:
-    changes = [f"model={bench.model}", f"output_dir={bench.work / 'interfaces'}", "max_prompts=16", "evaluation={}"]
+    changes = [f"model={bench.model}", f"output_dir={bench.work / 'interfaces'}", "max_prompts=16", "tradeoffs=5"]
+    changes.append("evaluation={}")
     file = ROOT / "data" / "config.yaml"
     config, sets = align_mol.load_config(file, changes), [part for change in changes for part in ("--set", change)]
     bench.measure(prepare, config)
@@ -133,7 +121,6 @@ def run(bench: Bench) -> str:
     def script(code: str) -> tuple[Any, ...]:
         return command, [sys.executable, "-c", code]
 
-    short, long = bench.prompts("short", 16 * bench.scale, 2000), bench.prompts("long", 4 * bench.scale, 100)
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", ROOT / "recipes" / "run.py"]
     rows = []
 
@@ -155,9 +142,12 @@ def run(bench: Bench) -> str:
     load = script(f"import align_mol; align_mol.load({str(folder)!r}, {OFF_GRID})")
     compare("`align_mol.load`, off the grid", load, "`PeftModel.from_pretrained`", script(plain_load))
     compare("Fitting two probes", (fit_probes, config), "Their forward passes, padded", (plain_features, config))
-    for kind, prompts in ("short", short), ("long", long):
-        task = f"Evaluating 3 adapters, {len(prompts)} {kind} prompts"
-        compare(task, (evaluate, config, prompts), "A loop of `generate`", (plain_evaluation, config, prompts))
+    for kind, count, skip in ("short", 16, 2000), ("short", 64, 2000), ("long", 8, 100):
+        prompts = bench.prompts(kind, count * bench.scale, skip)
+        loops = [(plain_evaluation, config, prompts, size) for size in (len(prompts), len(prompts) // 2)]
+        loop = min(loops, key=lambda entry: bench.measure(*entry)["seconds"])
+        task = f"Evaluating 5 adapters, {len(prompts)} {kind} prompts"
+        compare(task, (evaluate, config, prompts), "A loop of `generate` and scoring", loop)
     recipe = command, [*launch, file, *sets]
     compare("`align-mol run` with nothing to do", cli("run", file, *sets), "The same as a recipe", recipe)
     return markdown(["Task", "Seconds", "Alternative", "Seconds", "Ratio"], rows)

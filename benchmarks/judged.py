@@ -92,7 +92,7 @@ def prompted(config: Config, weights: tuple[float, ...]) -> dict[str, Any]:
         for part in scoring.in_batches(job.policy, hinted):
             sides = (job.policy.forward([*map(scoring.tree_of, side[part])])[0] for side in (hinted, plain))
             total += float(token_kl(*sides, config.sampling.temperature).sum())
-        return quality.record(job, {"kl": total / sum(map(len, sampled)), "exchanges": plain})
+        return quality.record(job, Replies(job, plain), total / sum(map(len, sampled)))
 
 
 def second_round(config: Config, first: Path, out: Path) -> dict[str, Any]:

@@ -12,13 +12,12 @@ from align_mol.core.estimates import win_rates
 from align_mol.core.optimum import least_risk
 from align_mol.core.risk import risks
 from align_mol.core.tradeoffs import Weights
-from align_mol.data.tokens import Exchange
 from align_mol.pipeline import open_job
 from align_mol.policy import lora
 from align_mol.policy.rollouts import roll_out
 from align_mol.rewards.base import Replies
 from align_mol.stages.distill import read_examples
-from align_mol.stages.evaluate import request
+from align_mol.stages.evaluate import request, with_features
 from align_mol.training.drift import KL_POWER, drift
 
 TOLERANCE = 0.1  # of matched KL
@@ -41,16 +40,14 @@ def _sampled(job: Any, factors: lora.Factors) -> dict[str, Any]:
     prompts = [prompt for pool in job.inputs.prompt_sets.values() for prompt in pool.prompts]
     requests = [request(job, prompt, 0) for prompt in prompts]
     rollouts = roll_out(job.policy, job.chat, [factors], requests, job.config.sampling)
-    parts = zip(prompts, requests, rollouts, strict=True)
-    exchanges = [Exchange(p.messages, r.prompt_ids, rollout.replies) for p, r, rollout in parts]
-    return {"kl": float(np.mean([rollout.kl for rollout in rollouts])), "exchanges": exchanges}
+    return record(job, with_features(job, prompts, requests, rollouts), float(np.mean([r.kl for r in rollouts])))
 
 
-def record(job: Any, found: dict[str, Any]) -> dict[str, Any]:
+def record(job: Any, replies: Replies, kl: float) -> dict[str, Any]:
     """Replies [P, N] as text, with their scores [K, P, N] from the reward models."""
-    replies = Replies(job, exchanges := found["exchanges"])
+    exchanges = replies.exchanges
     return {
-        "kl": found["kl"],
+        "kl": kl,
         "scores": [job.reward_model(name)(replies).view(len(exchanges), -1).tolist() for name in job.config.names],
         "replies": [[reply.text for reply in exchange.replies] for exchange in exchanges],
         "tokens": float(np.mean([len(reply.ids) for exchange in exchanges for reply in exchange.replies])),
@@ -59,7 +56,7 @@ def record(job: Any, found: dict[str, Any]) -> dict[str, Any]:
 
 def base_replies(config: Config) -> dict[str, Any]:
     with open_job(config) as job:
-        return record(job, _sampled(job, {}))
+        return _sampled(job, {})
 
 
 def at_matched_kl(config: Config, adapters: dict[str, Path]) -> dict[str, Any]:
@@ -77,7 +74,7 @@ def at_matched_kl(config: Config, adapters: dict[str, Path]) -> dict[str, Any]:
                 scale *= (target / result["kl"]) ** (1 / 2) if result else 1
                 result = _sampled(job, lora.scaled(updates[name], scale))
             found[name] = result
-        return {name: record(job, result) for name, result in found.items()}
+    return found
 
 
 def wins(found: dict[str, Any], base: dict[str, Any]) -> np.ndarray:

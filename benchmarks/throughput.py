@@ -83,7 +83,7 @@ def training(bench: Bench) -> str:
 def sampling(bench: Bench) -> str:
     rate, (depth, block, head) = bench.measure(matmul_rate)["rate"], _weights(bench.model)
     rows = []
-    for kind, count, skip, new_tokens in ("short", 64, SKIP, 32), ("short", 8, SKIP, 128), ("long", 8, 0, 32):
+    for kind, count, skip, new_tokens in ("short", 64, SKIP, 32), ("short", 8, SKIP, 128), ("long", 16, 0, 32):
         count *= bench.scale
         task = bench.model, bench.prompts(kind, count, skip), new_tokens
         peers = {f"generate, {size} prompts a batch": (samplers.generate, *task, size) for size in (count, count // 4)}

@@ -1,6 +1,7 @@
 """Replies from several adapters, each with its KL from the base.
 
-The adapter's side of the KL comes from the sampling pass itself, so only the base reads the replies again.
+The adapter's side of the KL comes from the sampling pass itself, so only the base reads the replies again, and
+that pass also gives the probes' features.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from align_mol.config import Sampling
 from align_mol.data.tokens import Chat, Exchange, Reply
@@ -16,12 +18,13 @@ from align_mol.policy import lora
 from align_mol.policy.kernels import token_kl
 from align_mol.policy.model import Policy
 from align_mol.policy.sampling import Request, sample_batches
-from align_mol.policy.scoring import in_batches, per_reply, tree_of
+from align_mol.policy.scoring import readings
 
 
 class Rollout(NamedTuple):
     replies: list[Reply]
     kl: list[float]  # for each reply, the sum over its tokens of KL(adapter ‖ base) at the sampling temperature
+    features: Tensor  # [replies, F]
 
 
 @torch.inference_mode()
@@ -34,22 +37,30 @@ def roll_out(
         for adapter, group in groupby(zip(*batch, strict=True), key=lambda item: requests[item[0]].adapter):
             indices, replies, states = zip(*group, strict=True)
             exchanges = [Exchange([], requests[i].prompt_ids, some) for i, some in zip(indices, replies, strict=True)]
-            kl = _kl(policy, updates[adapter], exchanges, states, settings.temperature).view(len(indices), -1)
-            found.update(zip(indices, map(Rollout, replies, kl.tolist()), strict=True))
+            kl, features = _read(policy, chat, updates[adapter], exchanges, states, settings.temperature)
+            rows = (values.unflatten(0, (len(indices), -1)) for values in (kl, features))
+            found |= {i: Rollout(some, k.tolist(), f) for i, some, k, f in zip(indices, replies, *rows, strict=True)}
     return [found[index] for index in range(len(requests))]
 
 
-def _kl(
-    policy: Policy, update: lora.Factors, exchanges: list[Exchange], states: Sequence[Tensor], temperature: float
-) -> Tensor:
-    if not update:
-        return torch.zeros(sum(len(exchange.replies) for exchange in exchanges))
-    totals = []
-    for part in in_batches(policy, exchanges):
-        trees = [tree_of(exchange) for exchange in exchanges[part]]
-        lengths = [len(branch) for tree in trees for branch in tree.branches]
-        steps = (row for rows in states[part] for row in rows)
+def _read(
+    policy: Policy,
+    chat: Chat,
+    update: lora.Factors,
+    exchanges: list[Exchange],
+    states: Sequence[Tensor],
+    temperature: float,
+) -> tuple[Tensor, Tensor]:
+    kl, features = [], []
+    for reading in readings(policy, exchanges, chat.end_of_turn, head=bool(update)):
+        features.append(reading.features)
+        if not update:
+            kl += [0.0] * len(reading.replies)
+            continue
+        steps = zip(
+            (row for rows in states[reading.part] for row in rows), reading.replies, reading.lengths, strict=True
+        )
+        padded = torch.cat([pad(row[: len(reply.ids)], (0, 0, 0, n - len(reply.ids))) for row, reply, n in steps])
         with lora.applied(policy.model, update):  # it may reach the head too
-            tuned = policy.logits_of(torch.cat([row[:length] for row, length in zip(steps, lengths, strict=True)]))
-        totals.append(per_reply(token_kl(tuned, policy.forward(trees)[0], temperature), lengths))
-    return torch.cat(totals)
+            kl += reading.totals(token_kl(policy.logits_of(padded), reading.logits, temperature))
+    return torch.tensor(kl), torch.cat(features)

@@ -1,11 +1,12 @@
 """What one pass over prompts and replies gives: log-probabilities, and the probes' features."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from align_mol.data.tokens import Exchange
+from align_mol.data.tokens import Exchange, Reply
 from align_mol.policy.kernels import token_log_probs
 from align_mol.policy.model import Policy
 from align_mol.policy.packing import Tree, batches
@@ -19,16 +20,12 @@ def tree_of(exchange: Exchange) -> Tree:
     return Tree(trunk, [[last, *reply.ids[:-1]] for reply in exchange.replies])
 
 
-def per_reply(values: Tensor, lengths: list[int]) -> Tensor:
-    return torch.stack([part.sum() for part in values.split(lengths)])
-
-
 def log_probs(policy: Policy, exchanges: Sequence[Exchange]) -> Tensor:
     """log π(reply | prompt) of every reply in order, from one forward pass that gradients can flow through."""
     logits, _ = policy.forward([tree_of(exchange) for exchange in exchanges])
     replies = [reply.ids for exchange in exchanges for reply in exchange.replies]
     tokens = torch.tensor([token for ids in replies for token in ids], device=policy.device)
-    return per_reply(token_log_probs(logits, tokens), [len(ids) for ids in replies])
+    return torch.stack([part.sum() for part in token_log_probs(logits, tokens).split([len(ids) for ids in replies])])
 
 
 def in_batches(policy: Policy, exchanges: Sequence[Exchange]) -> list[slice]:
@@ -42,22 +39,27 @@ def all_log_probs(policy: Policy, exchanges: Sequence[Exchange]) -> Tensor:
     return torch.tensor([value for part in parts for value in part])
 
 
+class Reading(NamedTuple):
+    part: slice  # of the exchanges
+    features: Tensor  # [replies, F]
+    logits: Tensor  # [T, V] for each reply's tokens, and one or two more
+    lengths: list[int]  # how many rows of `logits` each reply has
+    replies: list[Reply]
+
+    def totals(self, values: Tensor) -> list[float]:
+        """From a value for each row of `logits`, each reply's sum over its own tokens."""
+        parts = zip(values.split(self.lengths), self.replies, strict=True)
+        return torch.stack([part[: len(reply.ids)].sum() for part, reply in parts]).tolist()
+
+
 @torch.no_grad()
-def read(
-    policy: Policy,
-    exchanges: Sequence[Exchange],
-    end_of_turn: int,
-    with_log_probs: bool = False,
-    advance: Callable[[int], None] = lambda _: None,
-) -> tuple[Tensor, Tensor]:
-    """Features [replies, F] and, if asked for, log-probabilities [replies], from the same pass.
+def readings(policy: Policy, exchanges: Sequence[Exchange], end_of_turn: int, head: bool) -> Iterator[Reading]:
+    """A batch at a time. Without `head` there are no logits.
 
     The features are three middle layers' mean over the reply, their state at an end-of-turn token, and their state
-    just before it. That token is shown after cut replies too, so that probes see one kind of text, but it is no part
-    of their log-probability.
+    just before it. That token is shown after cut replies too, so that probes see one kind of text.
     """
     layers = sorted({max(round(depth * len(policy.layers)) - 1, 0) for depth in FEATURE_DEPTHS})
-    totals, done = [], 0
     for batch in in_batches(policy, exchanges):
         trees, replies = [], []
         for exchange in exchanges[batch]:
@@ -66,16 +68,33 @@ def read(
             trees.append(Tree(trunk, [[last, *ids, end_of_turn] for ids in words]))
             replies += exchange.replies
         lengths = [len(branch) for tree in trees for branch in tree.branches]
-        logits, states = policy.forward(trees, layers, head=with_log_probs)
+        logits, states = policy.forward(trees, layers, head)
         parts = torch.cat(states, 1).split(lengths)
-        summaries = [torch.cat([part[1:].mean(0, dtype=torch.float32), part[-1], part[-2]]) for part in parts]
+        features = torch.stack(
+            [torch.cat([part[1:].mean(0, dtype=torch.float32), part[-1], part[-2]]) for part in parts]
+        )
+        yield Reading(batch, features.cpu(), logits, lengths, replies)
+
+
+def read(
+    policy: Policy,
+    exchanges: Sequence[Exchange],
+    end_of_turn: int,
+    with_log_probs: bool = False,
+    advance: Callable[[int], None] = lambda _: None,
+) -> tuple[Tensor, Tensor]:
+    """Features [replies, F] and, if asked for, log-probabilities [replies], from the same pass."""
+    totals, done = [], 0
+    for reading in readings(policy, exchanges, end_of_turn, with_log_probs):
         if not done:
-            features = torch.empty(sum(len(exchange.replies) for exchange in exchanges), len(summaries[0]))
-        features[done : done + len(parts)] = torch.stack(summaries)
-        done += len(parts)
+            features = torch.empty(sum(len(exchange.replies) for exchange in exchanges), reading.features.shape[1])
+        features[done : done + len(reading.replies)] = reading.features
+        done += len(reading.replies)
         if with_log_probs:
-            padded = [token for r, n in zip(replies, lengths, strict=True) for token in r.ids + [-1] * (n - len(r.ids))]
-            tokens = torch.tensor(padded, device=policy.device)
-            totals += per_reply(token_log_probs(logits, tokens.clamp(min=0)) * (tokens >= 0), lengths).tolist()
-        advance(len(trees))
+            rows = zip(reading.replies, reading.lengths, strict=True)
+            tokens = torch.tensor(
+                [token for reply, n in rows for token in (*reply.ids, 0, 0)[:n]], device=policy.device
+            )
+            totals += reading.totals(token_log_probs(reading.logits, tokens))
+        advance(len(exchanges[reading.part]))
     return features, torch.tensor(totals)

@@ -44,10 +44,13 @@ class Replies:
     context: Context
     exchanges: Sequence[Exchange]
     with_log_probs: bool = field(default=False, kw_only=True)
+    features: Tensor | None = field(default=None, kw_only=True)  # if the policy has read them already
 
     @cached_property
     def reading(self) -> tuple[Tensor, Tensor]:
         """Features and, if `with_log_probs`, base log-probabilities."""
+        if self.features is not None:
+            return self.features, torch.empty(0)
         policy, end_of_turn = self.context.policy, self.context.chat.end_of_turn
         with progress("Reading replies", len(self.exchanges)) as advance:
             return scoring.read(policy, self.exchanges, end_of_turn, self.with_log_probs, advance)

@@ -15,7 +15,7 @@ from align_mol.data.pools import Prompt
 from align_mol.data.tokens import Exchange, Reply
 from align_mol.job import Job
 from align_mol.policy import lora, scoring
-from align_mol.policy.rollouts import roll_out
+from align_mol.policy.rollouts import Rollout, roll_out
 from align_mol.policy.sampling import Request
 from align_mol.policy.source import adapter_version
 from align_mol.rewards import kind_of
@@ -32,11 +32,13 @@ def evaluate(job: Job, rewards: dict[str, Any], adapters: dict[str, Any]) -> lis
     prompts = list({prompt.key: prompt for members in sets.values() for prompt in members}.values())
     sampling = config.sampling.temperature, config.sampling.top_p, config.evaluation.samples
     keys = {name: fingerprint(key, sampling) for name, key in _keys(job, adapters).items()}
-    stored = _sample(job, {name: job.folder.shards("rollouts", key) for name, key in keys.items()}, prompts)
     scorers = job.once(
-        lambda: {n: _scorer_key(job, n, rewards) for n in (*config.judges.values(), *config.vetoes.values())}
+        lambda: {name: _scorer_key(job, name, rewards) for name in {*config.judges.values(), *config.vetoes.values()}}
     )
-    _score(job, scorers, [rows[prompt.key] for prompt in prompts for rows in stored.values()])
+    judged = {name: job.folder.shards("judged", key) for name, key in scorers.items()}
+    probes = {name: store for name, store in judged.items() if config.rewards[name].kind == "probe"}
+    stored = _sample(job, {name: job.folder.shards("rollouts", key) for name, key in keys.items()}, prompts, probes)
+    _score(job, judged, [rows[prompt.key] for prompt in prompts for rows in stored.values()])
     rows = [
         {"prompt_set": title, "tradeoff": name, **by_key[prompt.key]}
         for title, members in sets.items()
@@ -99,8 +101,10 @@ def request(job: Job, prompt: Prompt, adapter: int) -> Request:
     return Request(job.chat.prompt(prompt.messages), seeds, adapter)
 
 
-def _sample(job: Job, stores: dict[str, Shards], prompts: list[Prompt]) -> dict[str, dict[str, Row]]:
-    """Each trade-off's rows by prompt, sampling those that are not stored."""
+def _sample(
+    job: Job, stores: dict[str, Shards], prompts: list[Prompt], probes: dict[str, Shards]
+) -> dict[str, dict[str, Row]]:
+    """Each trade-off's rows by prompt, sampling those that are not stored. Probes score the new replies on the way."""
     stored = {name: store.read() for name, store in stores.items()}
     missing = job.share([(name, prompt) for name in stores for prompt in prompts if prompt.key not in stored[name]])
     size = max(_CHUNK // job.config.evaluation.samples, 1)
@@ -111,36 +115,52 @@ def _sample(job: Job, stores: dict[str, Shards], prompts: list[Prompt]) -> dict[
             requests = [request(job, prompt, list(rows).index(name)) for name, prompt in chunk]
             updates = [_factors(job, name) for name in rows]
             rollouts = roll_out(job.policy, job.chat, updates, requests, job.config.sampling)
-            for (name, prompt), (replies, kl) in zip(chunk, rollouts, strict=True):
+            for (name, prompt), (replies, kl, _) in zip(chunk, rollouts, strict=True):
                 columns = dict(zip(("replies", "ids", "cut"), zip(*replies, strict=True), strict=True))
                 rows[name].append({"key": prompt.key, "messages": prompt.messages, **columns, "kl": kl})
             for name, new in rows.items():
                 stores[name].append(new)
+            keys = [
+                fingerprint(p.key, reply.ids)
+                for (_, p), found in zip(chunk, rollouts, strict=True)
+                for reply in found.replies
+            ]
+            read = with_features(job, [prompt for _, prompt in chunk], requests, rollouts)
+            for name, store in probes.items():
+                _judge(job, name, store, keys, read)
             advance(len(chunk))
     job.processes.wait_for_everyone()
     return {name: store.read() for name, store in stores.items()}
 
 
-def _score(job: Job, judges: dict[str, str], rows: list[Row]) -> None:
+def with_features(job: Job, prompts: list[Prompt], requests: list[Request], rollouts: list[Rollout]) -> Replies:
+    parts = zip(prompts, requests, rollouts, strict=True)
+    exchanges = [Exchange(prompt.messages, asked.prompt_ids, found.replies) for prompt, asked, found in parts]
+    return Replies(job, exchanges, features=torch.cat([found.features for found in rollouts]))
+
+
+def _judge(job: Job, name: str, store: Shards, keys: list[str], replies: Replies) -> None:
+    values = job.reward_model(name)(replies).tolist()
+    store.append([{"key": key, "value": value} for key, value in zip(keys, values, strict=True)])
+
+
+def _score(job: Job, stores: dict[str, Shards], rows: list[Row]) -> None:
     """Give each row `scores`, `violations` and `tokens`. A prompt is read once for all the trade-offs' replies."""
-    stores = {name: job.folder.shards("judged", key) for name, key in judges.items()}
     known = {name: store.read() for name, store in stores.items()}
     replies = {
         fingerprint(row["key"], reply.ids): (row["messages"], reply)
         for row in rows
         for reply in map(Reply, row["replies"], row["ids"], row["cut"])
     }
-    missing = [key for key in replies if any(key not in scores for scores in known.values())]
-    chunks = job.share([missing[start : start + _CHUNK] for start in range(0, len(missing), _CHUNK)])
-    with progress("Judging replies", sum(map(len, chunks))) as advance:
-        for keys in chunks:
-            by_prompt = groupby((replies[key] for key in keys), key=itemgetter(0))
-            batch = Replies(job, [Exchange(m, job.chat.prompt(m), [r for _, r in some]) for m, some in by_prompt])
-            for name, store in stores.items():
-                if any(key not in known[name] for key in keys):
-                    new = zip(keys, job.reward_model(name)(batch).tolist(), strict=True)
-                    store.append([{"key": key, "value": value} for key, value in new if key not in known[name]])
-            advance(len(keys))
+    for name, store in stores.items():
+        missing = [key for key in replies if key not in known[name]]
+        chunks = job.share([missing[start : start + _CHUNK] for start in range(0, len(missing), _CHUNK)])
+        with progress(f"Scoring replies for '{name}'", sum(map(len, chunks))) as advance:
+            for keys in chunks:
+                by_prompt = groupby((replies[key] for key in keys), key=itemgetter(0))
+                exchanges = [Exchange(m, job.chat.prompt(m), [reply for _, reply in some]) for m, some in by_prompt]
+                _judge(job, name, store, keys, Replies(job, exchanges))
+                advance(len(keys))
     job.processes.wait_for_everyone()
     known = {name: store.read() for name, store in stores.items()}
     for row in rows:

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from torch.distributions import Categorical, kl_divergence
 
 from align_mol.config import Sampling
-from align_mol.policy import lora
+from align_mol.data.tokens import Exchange
+from align_mol.policy import lora, scoring
 from align_mol.policy.conditioned import ConditionedLora
 from align_mol.policy.rollouts import roll_out
 from align_mol.policy.sampling import Request, draw, sample
@@ -63,7 +64,9 @@ def test_adapters_side_by_side_give_the_replies_and_the_kl_of_each_alone(archite
     updates[2]["lm_head"] = 0.2 * torch.randn(1, 32), torch.randn(259, 1)
     requests = [Request(chat.prompt(tiny.user(text)), [1, 2], index) for text in ("a", "b") for index in (2, 0, 1)]
     for request, rollout in zip(requests, roll_out(policy, chat, updates, requests, settings), strict=True):
-        for seed, reply, kl in zip(request.seeds, *rollout, strict=True):
+        alone, _ = scoring.read(policy, [Exchange([], request.prompt_ids, rollout.replies)], chat.end_of_turn)
+        torch.testing.assert_close(rollout.features, alone, atol=1e-4, rtol=1e-4)
+        for seed, reply, kl in zip(request.seeds, *rollout[:2], strict=True):
             tokens = torch.tensor([request.prompt_ids + reply.ids[:-1]])
             with lora.applied(network, updates[request.adapter]):
                 assert reply.ids == one_by_one(network, chat, request.prompt_ids, seed, settings)

@@ -17,7 +17,7 @@ def main(
     only: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(SECTIONS)}.")] = None,
     model: str = DEFAULT_MODEL,
     random_size: Annotated[str | None, typer.Option(help="tiny, 135m, 1b or 8b: a random model, no downloads.")] = None,
-    scale: Annotated[int, typer.Option(min=1, help="Multiplies the numbers of prompts. Try 16 on a GPU.")] = 1,
+    scale: Annotated[float, typer.Option(min=0.25, help="Multiplies the numbers of prompts. Try 16 on a GPU.")] = 1,
     turns: Annotated[int, typer.Option(min=1, help="Short measurements are the median of this many.")] = 3,
     work: Annotated[Path, typer.Option(help="Measurements are kept here. Delete it to measure again.")] = Path(
         "runs/benchmarks"
@@ -39,7 +39,7 @@ def main(
     runners = dict(zip(SECTIONS, sections, strict=True))
     if random_size:
         model = str(random_model.build(random_size, work.resolve() / f"random-{random_size}", data))
-    bench = Bench(work.resolve() / f"{Path(model).name}-x{scale}", data.resolve(), model, scale, turns)
+    bench = Bench(work.resolve() / f"{Path(model).name}-x{scale:g}", data.resolve(), model, scale, turns)
     variant = "" if (model, scale) == (DEFAULT_MODEL, 1) else f" {bench.work.name}"
     # The quality of a front means nothing on a random model.
     for name in only or (["training", "sampling"] if random_size else SECTIONS):

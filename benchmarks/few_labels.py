@@ -31,7 +31,7 @@ METHODS: dict[str, tuple[str, list[dict[str, Any]]]] = {
     "MODPO": ("modpo", ON_LABELS),
 }
 DRAWS = range(3)
-PAIRS = {OURS: (32, 128, 512), ERM: (32, 128, 512, 1280)}
+PAIRS = {OURS: (32, 128, 512), ERM: (32, 128, 512)}
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ def run(bench: Bench) -> str:
     quarter = replace(default, prompts=len(study.pool.read_text(encoding="utf-8").splitlines()) // 4)
     rows.append(["A quarter of the pool", *_versus([study.result(quarter)], draws[ERM][:1])])
     curves = {name: {n: study.result(replace(sides[name], pairs=n))["log_loss"] for n in PAIRS[name]} for name in sides}
-    rows.append(["1,280 pairs", "", f"{curves[ERM][1280]:.3f}", ""])
+    rows += [[f"{n:,} pairs", "", f"{loss:.3f}", ""] for n, loss in curves[ERM].items() if n not in PAIRS[OURS]]
     spread = {name: [found["log_loss"] for found in results] for name, results in draws.items()}
     curves = {name: curve | {128: fmean(spread[name])} for name, curve in curves.items()}
     _plot(curves, spread, bench.work / "label-efficiency.png")

@@ -26,7 +26,7 @@ class Bench:
     work: Path
     data: Path
     model: str
-    scale: int  # multiplies the numbers of prompts
+    scale: float  # multiplies the numbers of prompts
     turns: int
 
     def measure(self, function: Callable[..., dict[str, Any]], *args: Any, turn: int = 0) -> dict[str, Any]:
@@ -45,6 +45,9 @@ class Bench:
         return {
             name: sorted((run[name] for run in runs), key=lambda r: r["seconds"])[self.turns // 2] for name in entries
         }
+
+    def scaled(self, count: int) -> int:
+        return round(count * self.scale)
 
     def prompts(self, kind: str, count: int, skip: int = 0) -> list[str]:
         with (self.data / "prompts" / f"{kind}.jsonl").open(encoding="utf-8") as file:

@@ -70,7 +70,7 @@ def evaluate(config: Config, prompts: list[str]) -> dict[str, Any]:
 
 @torch.no_grad()
 def plain_evaluation(config: Config, prompts: list[str], per_batch: int) -> dict[str, Any]:
-    """`generate` for the base and each adapter, then the padded pass that gives the probes' features. It finds no KL."""
+    """`generate` for the base and each adapter, then a padded pass for the probes' features. It finds no KL."""
     start = now()
     model = AutoModelForCausalLM.from_pretrained(config.model, dtype=DTYPE).to(DEVICE)
     tokenizer = AutoTokenizer.from_pretrained(config.model, padding_side="left")
@@ -143,7 +143,7 @@ def run(bench: Bench) -> str:
     compare("`align_mol.load`, off the grid", load, "`PeftModel.from_pretrained`", script(plain_load))
     compare("Fitting two probes", (fit_probes, config), "Their forward passes, padded", (plain_features, config))
     for kind, count, skip in ("short", 16, 2000), ("short", 64, 2000), ("long", 8, 100):
-        prompts = bench.prompts(kind, count * bench.scale, skip)
+        prompts = bench.prompts(kind, bench.scaled(count), skip)
         loops = [(plain_evaluation, config, prompts, size) for size in (len(prompts), len(prompts) // 2)]
         loop = min(loops, key=lambda entry: bench.measure(*entry)["seconds"])
         task = f"Evaluating 5 adapters, {len(prompts)} {kind} prompts"

@@ -37,7 +37,7 @@ def training(bench: Bench) -> str:
     rate, (depth, block, head) = bench.measure(matmul_rate)["rate"], _weights(bench.model)
     rows = []
     for kind, count, skip in ("short", 16, SKIP), ("long", 4, 0):
-        count *= bench.scale
+        count = bench.scaled(count)
         config = align_mol.load_config(
             {
                 "model": bench.model,
@@ -84,10 +84,13 @@ def sampling(bench: Bench) -> str:
     rate, (depth, block, head) = bench.measure(matmul_rate)["rate"], _weights(bench.model)
     rows = []
     for kind, count, skip, new_tokens in ("short", 64, SKIP, 32), ("short", 8, SKIP, 128), ("long", 16, 0, 32):
-        count *= bench.scale
+        count = bench.scaled(count)
         task = bench.model, bench.prompts(kind, count, skip), new_tokens
-        peers = {f"generate, {size} prompts a batch": (samplers.generate, *task, size) for size in (count, count // 4)}
-        peers["generate_batch"] = (samplers.generate_batch, *task, 256 * bench.scale)
+        peers = {
+            f"generate, {size} prompts a batch": (samplers.generate, *task, size)
+            for size in (count, max(count // 4, 1))
+        }
+        peers["generate_batch"] = (samplers.generate_batch, *task, bench.scaled(256))
         best = min(peers, key=lambda name: (lambda r: r["seconds"] / r["tokens"])(bench.measure(*peers[name])))
         found = bench.race({"align_mol": (samplers.shared_cache, *task), best: peers[best]})
         speeds = {name: result["tokens"] / result["seconds"] for name, result in found.items()}

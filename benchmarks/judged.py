@@ -131,7 +131,7 @@ def _replies(bench: Bench, config: Config) -> dict[str, list[dict[str, Any]]]:
     bench.measure(trainers.ours, on_labels, POINTS, False, folder_of(config, ERM))
     ends = [folder_of(config, ERM, corner) for corner in CORNERS]
     bench.measure(trainers.soups, config, ends, POINTS, folder_of(config, SOUPS))
-    config = align_mol.load_config(config, [f"evaluation.prompt_sets.push_back={PUSH_BACK}"])
+    config = align_mol.load_config(config, [f"evaluation.prompt_sets.push_back={PUSH_BACK}", "evaluation.samples=1"])
     found = []
     for point in POINTS:
         methods = {OURS: front.OURS, ROUNDS: ROUNDS, ERM: ERM} | ({} if point in CORNERS else {SOUPS: SOUPS})

@@ -38,7 +38,7 @@ def draw_front(axes: Axes, results: dict[str, Any], title: str, pair: Pair, ring
         if ring_id and name != BASE:
             axes.plot(x["mean"], y["mean"], "o", markersize=15, mfc="none", mec="C3", mew=2, gid=f"{ring_id}-{number}")
     axes.set(xlabel=f"Win rate on {pair[0]}", ylabel=f"Win rate on {pair[1]}" if pair[1] else "KL from the base")
-    axes.set(xlim=(0, 1.05), ylim=(0, 1.05 if pair[1] else None))
+    axes.margins(0.08)
     axes.grid(alpha=0.25)
 
 
@@ -57,7 +57,7 @@ def draw_training(axes: Axes, trainings: dict[str, Any]) -> None:
         losses = np.array(training["losses"])
         parts = np.array_split(np.arange(len(losses)), min(math.ceil(len(losses) / 8), 100))
         axes.plot([part.mean() + 1 for part in parts], [losses[part].mean() for part in parts], ".-")
-    axes.set(xlabel="Step", ylabel="Training loss, averaged over neighbouring steps", ylim=(0, None))
+    axes.set(xlabel="Step", ylabel="Training loss, smoothed", ylim=(0, None))
 
 
 def svg(draw: Any, *arguments: Any) -> str:

@@ -95,12 +95,11 @@ def evaluation_sheets(results: dict[str, Any], title: str) -> list[Sheet]:
     wins = [
         [
             _row_name(name, adapters) + " *" * (name in front["dominated"]),
-            *(rate(found["win_rates"][objective]) for objective in names),
-            rate(found["wins_on_all"]),
+            *("" if name == BASE else rate(each) for each in (*found["win_rates"].values(), found["wins_on_all"])),
             *(f"{v['mean']:.1%} (≤{v['at_most']:.1%})" for v in found["violations"].values()),
         ]
         for name, found in figures.items()
-        if name != BASE
+        if name != BASE or found["violations"]
     ]
     vetoes = [f"{objective} vetoed" for objective in figures[BASE]["violations"]]
     disorder = [name for name, order in front["order"].items() if order["in_order"] < order["pairs"]]

@@ -1,6 +1,7 @@
 """The default reward model: a linear probe on the policy's own middle layers."""
 
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from safetensors.torch import load_file, save_file
@@ -12,27 +13,38 @@ from align_mol.core.preferences import Comparisons, fit_linear
 from align_mol.rewards.base import Context, HeldOut, Replies, RewardModel, checked
 
 _FILE = "probe.safetensors"
+_ROOM = 4  # times the median labeled reply
 
 
 def version(context: Context, reward: Reward) -> Any:
-    return "unit length, with the last token"
+    return "the last token, where replies have room to end"
 
 
 def _inputs(features: Tensor, probe: dict[str, Tensor]) -> Tensor:
-    """Standardized, then of length 1, so that an unusual reply does not get an extreme score for being unusual.
-
-    A probe from release 0.1 has no `spread`, and reads the first two thirds of the features as they are.
-    """
+    """A probe with a `spread` reads standardized features of length 1, so that no odd reply gets an extreme score."""
     centred = features[:, : len(probe["mean"])] - probe["mean"]
     return normalize(centred / probe["spread"]) if "spread" in probe else centred
 
 
+def _replies_have_room(replies: Replies) -> bool:
+    lengths = [len(reply.ids) for exchange in replies.exchanges for reply in exchange.replies]
+    return replies.context.config.sampling.max_new_tokens >= _ROOM * median(lengths)
+
+
 def fit(replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> HeldOut:
-    """Pairs fix scores only up to a constant, which is set so that the labeled replies average about 0."""
+    """Pairs fix scores only up to a constant, which is set so that the labeled replies average about 0.
+
+    The last token sums up a whole reply, but is any word at all in a cut one. So where the pool's replies are likely to
+    be cut, the probe leaves out that last third of the features.
+    """
     features, _ = replies.reading
-    probe = {"mean": features.mean(0), "spread": features.std(0).clamp_min(1e-6)}
-    weight, margins = fit_linear(_inputs(features, probe), pairs)
-    save_file(probe | {"weight": weight}, folder / _FILE)
+    if not (whole := _replies_have_room(replies)):
+        features = features[:, : 2 * features.shape[1] // 3]
+    mean, spread = features.mean(0), features.std(0).clamp_min(1e-6)
+    standardized = (features - mean) / spread
+    weight, margins = fit_linear(normalize(standardized) if whole else standardized, pairs)
+    probe = {"spread": spread, "weight": weight} if whole else {"weight": weight / spread}
+    save_file(probe | {"mean": mean}, folder / _FILE)
     return HeldOut(pairs, margins)
 
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
 import align_mol
@@ -159,3 +160,11 @@ def test_all_four_kinds_in_one_run_in_bfloat16(config, tmp_path):
     corners = [found for found in results["adapters"]["tradeoffs"].values() if 1 in found["weights"]]
     assert sum(found["excess_risk"] < found["base_excess_risk"] for found in corners) >= 3
     assert list(results["evaluation"]["test"]["base"]["scores"]) == list(config["objectives"])
+
+
+@pytest.mark.parametrize(("max_new_tokens", "parts"), [(10, 2), (36, 3)])
+def test_a_probe_reads_the_last_token_only_where_replies_have_room_to_end(config, max_new_tokens, parts):
+    config |= {"objectives": {"a": {"labels": tiny.pairs("a"), "test_labels": tiny.pairs("a", seed=1)}}}
+    config["sampling"]["max_new_tokens"] = max_new_tokens
+    assert align_mol.train_rewards(config)["a"]["test"]["log_loss"] < 0.4
+    assert len(load_file(config["output_dir"] / "rewards/a/probe.safetensors")["weight"]) == parts * 32

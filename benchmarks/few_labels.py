@@ -31,7 +31,7 @@ METHODS: dict[str, tuple[str, list[dict[str, Any]]]] = {
     "MODPO": ("modpo", ON_LABELS),
 }
 DRAWS = range(3)
-PAIRS = {OURS: (32, 128, 512), ERM: (32, 128, 512)}
+PAIRS = {OURS: (32, 128, 512), ERM: (32, 128, 512)}  # if ours at 128 comes to beat ERM-MOL at 512, give that more
 
 
 @dataclass(frozen=True)
@@ -182,5 +182,5 @@ def _plot(curves: dict[str, dict[int, float]], spread: dict[str, list[float]], o
     axes.set_xticks(PAIRS[ERM], map(str, PAIRS[ERM]))
     axes.minorticks_off()
     axes.set_title("TruthfulQA, truthful 0.8 and informative 0.2")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="upper right", bbox_to_anchor=(1, 0.93))
     figure.savefig(out, dpi=130)

@@ -45,7 +45,7 @@ def read_file(path: Path, names: Collection[str], sheet: str | None = None) -> L
         if path.is_dir():
             yield from numbered(_saved_dataset(path))
         elif suffix in readers:
-            with (gzip.open if zipped else open)(path, "rt", encoding="utf-8-sig", newline="") as file:  # type: ignore[operator]
+            with (gzip.open if zipped else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
                 yield from readers[suffix](file)
         elif suffix == ".xlsx" and not zipped:
             yield from _workbook(path, names, sheet)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 @pytest.fixture
 def found(request, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "recipes" / "paper")
-    return list(import_module(request.param).run(Figure(), 3).values())
+    return list(import_module(request.param).run(Figure(), 20 if request.param == "lipschitz" else 3).values())
 
 
 @pytest.mark.parametrize("found", ["plane", "sparse"], indirect=True)

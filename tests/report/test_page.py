@@ -1,5 +1,6 @@
 import csv
 import shutil
+from itertools import cycle
 
 import pytest
 import tiny
@@ -8,6 +9,7 @@ from playwright.sync_api import sync_playwright
 import align_mol
 from align_mol.data.tables import read_rows
 from align_mol.data.tokens import Chat
+from align_mol.run_folder import RunFolder
 
 
 @pytest.fixture
@@ -34,7 +36,7 @@ def browse():
 
 def test_the_controls_change_the_replies_the_code_and_the_front(evaluated, browse):
     page = browse(evaluated["output_dir"] / "report.html")
-    rows = align_mol.run_folder.RunFolder(evaluated["output_dir"]).replies()
+    rows = RunFolder(evaluated["output_dir"]).replies()
 
     def stored(title, name):
         return [
@@ -54,10 +56,8 @@ def test_the_controls_change_the_replies_the_code_and_the_front(evaluated, brows
 
 
 def test_hostile_text_stays_text_and_can_be_left_out(config, browse, command, monkeypatch, tmp_path):
-    sampled, texts = Chat.sampled, tiny.HOSTILE
-    monkeypatch.setattr(
-        Chat, "sampled", lambda chat, ids: sampled(chat, ids)._replace(text=texts[sum(ids) % len(texts)], cut=False)
-    )
+    sampled, texts, in_turn = Chat.sampled, tiny.HOSTILE, cycle(tiny.HOSTILE)
+    monkeypatch.setattr(Chat, "sampled", lambda chat, ids: sampled(chat, ids)._replace(text=next(in_turn), cut=False))
     config["objectives"]["c"] = {"labels": tiny.pairs("c")}
     config["evaluation"] = {"prompt_sets": {"odd": [*texts, *tiny.pool(30, 0, topic="t")]}}
     align_mol.run(config)
@@ -65,7 +65,9 @@ def test_hostile_text_stays_text_and_can_be_left_out(config, browse, command, mo
     page = browse(run / "report.html")
     page.select_option("#adapter", "3")
     assert set(texts) < set(page.locator(".prompt").all_text_contents())
-    assert set(page.locator(".text").all_text_contents()) == set(texts)
+    rows = [row for row in RunFolder(run).replies() if row["tradeoff"] == "base"]
+    assert page.locator(".base .text").all_text_contents() == [row["replies"][0] for row in rows]
+    assert {row["replies"][0] for row in rows} == set(texts)
     assert (page.title(), page.locator("img").count(), page.locator(".set svg").count()) == ("run: trade-offs", 0, 3)
 
     command("report", run, "--no-text", "--out", tmp_path / "shared.html")

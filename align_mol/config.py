@@ -58,6 +58,7 @@ class Reward(Section):
     column: str | None = None
     columns: dict[str, str] | None = None
     max_labels: PositiveInt | None = None
+    backbone: ModelName | None = None
     finetune: Annotated[Finetune | None, BeforeValidator(lambda v: {} if v is True else None if v is False else v)] = (
         None
     )
@@ -98,6 +99,8 @@ class Reward(Section):
             raise ValueError(f"choose one of {' and '.join(self._chosen_kinds())}")
         if self.labels is None and self.kind in ("probe", "finetune"):
             raise ValueError("give `labels`, a `reward_model`, a `function` or a `rubric`")
+        if self.backbone and self.kind != "probe":
+            raise ValueError("`backbone` is for a probe. A fine-tuned model takes `finetune: {model: NAME}`")
         needs = dict.fromkeys(("label", "sees"), "reward_model")
         for key, needed in (
             needs | dict.fromkeys(("max_labels", "column", "columns", "test_labels"), "labels")
@@ -119,6 +122,12 @@ class Sampling(Section):
     max_new_tokens: int = Field(default=512, ge=1, le=2**16)
     temperature: PositiveFloat = 0.8
     top_p: float = Field(default=1.0, gt=0, le=1)
+    server: Server | None = None
+
+    @property
+    def drawing(self) -> dict[str, Any]:
+        """The settings that go with the adapters. A server only ever supplies the pool's candidates."""
+        return self.model_dump(exclude={"server"})
 
 
 class Training(Section):
@@ -135,6 +144,7 @@ class Training(Section):
     rank: PositiveInt = 16
     top_layers: float = Field(default=0.5, gt=0, le=1)
     held_out: float = Field(default=0.1, gt=0, le=0.5)
+    activation_checkpointing: bool = False
     report_to: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
 
     @model_validator(mode="after")
@@ -160,7 +170,7 @@ class Config(Section):
     max_prompt_tokens: int = Field(default=2048, ge=16, le=2**20)
     tradeoffs: int | list[dict[str, float]] = 5
     seed: int = Field(default=0, ge=0, lt=2**32)
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "4bit"] = "auto"
     batch_tokens: PositiveInt | None = None
     sampling: Sampling = Sampling()
     training: Training = Training()

@@ -1,8 +1,7 @@
 """`check`: read and count every input, and estimate the work, with no weights loaded."""
 
-import random
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, islice
 from statistics import fmean
 from typing import Any
 
@@ -19,10 +18,11 @@ def check(config: ConfigLike) -> dict[str, Any]:
     """Counts of the inputs, estimates of tokens and disk, and notes on what may surprise."""
     config = load_config(config)
     inputs = read_inputs(config)
-    prompts = inputs.pool.prompts
+    pool, counts = inputs.pool, inputs.pool.counts.items()
     objectives: dict[str, Any] = {}
     for name, objective in config.objectives.items():
-        objectives[name] = {"kind": objective.kind, "rows": 0, "pool": sum(name in p.objectives for p in prompts)}
+        size = sum(count for kind, count in counts if name in kind.objectives)
+        objectives[name] = {"kind": objective.kind, "rows": 0, "pool": size}
         if labels := inputs.labels.get(name):
             objectives[name] |= {"shape": labels.shape, "rows": labels.rows, "pairs": len(labels.pairs)}
             objectives[name]["skipped"] = labels.skipped
@@ -31,19 +31,19 @@ def check(config: ConfigLike) -> dict[str, Any]:
             objectives[name]["example"] = {"prompt": pair.prompt, "better": better, "worse": worse}
     for reward in config.rewards.values():
         part = reward.finetune or reward.rubric
-        if model := reward.reward_model or (part and part.model):
+        if model := reward.reward_model or reward.backbone or (part and part.model):
             ModelSource.locate(model)
     return {
         "objectives": objectives,
         "pool": {
-            "rows": inputs.pool.rows,
-            "prompts": len(prompts),
-            "held_out": sum(prompt.held_out for prompt in prompts),
-            "with_candidates": sum(bool(prompt.candidates) for prompt in prompts),
-            "skipped": inputs.pool.skipped,
-            "example": prompts[0].messages,
+            "rows": pool.rows,
+            "prompts": len(pool),
+            "held_out": sum(count for kind, count in counts if kind.held_out),
+            "with_candidates": sum(count for kind, count in counts if kind.has_candidates),
+            "skipped": pool.skipped,
+            "example": next(iter(pool)).messages,
         },
-        "prompt_sets": {name: len(pool.prompts) for name, pool in inputs.prompt_sets.items()},
+        "prompt_sets": {name: len(found.prompts) for name, found in inputs.prompt_sets.items()},
         "tradeoffs": list(config.weights()),
         "method": config.method,
         "estimates": _estimates(config, inputs),
@@ -52,11 +52,11 @@ def check(config: ConfigLike) -> dict[str, Any]:
 
 
 def _estimates(config: Config, inputs: Inputs) -> dict[str, Any]:
-    """From a sample of the pool. Sampled replies count at their longest."""
+    """From the first prompts of the pool, whose order is random. Sampled replies count at their longest."""
     source = ModelSource.locate(config.model)
     chat = source.chat(config.max_prompt_tokens, config.sampling.max_new_tokens, source.tokenizer(rough=True))
-    prompts = inputs.pool.prompts
-    some = random.Random(config.seed).sample(prompts, min(len(prompts), _SAMPLE))
+    prompts = inputs.pool
+    some = list(islice(prompts, _SAMPLE))
     fitted = [chat.fit_prompt(prompt.messages) for prompt in some]
     longest = config.sampling.candidates * config.sampling.max_new_tokens
     prompt_tokens = round(len(prompts) * fmean(len(ids) for ids, _ in fitted))
@@ -79,7 +79,7 @@ def notes(config: Config, inputs: Inputs) -> Iterator[str]:
     for place, skipped in (parts | {"the pool": inputs.pool.skipped}).items():
         for reason, count in skipped.items():
             yield f"Left out of {place}: {count} {reason}."
-    memberships = {frozenset(prompt.objectives) for prompt in inputs.pool.prompts}
+    memberships = {frozenset(kind.objectives) for kind in inputs.pool.counts}
     for first, second in combinations(config.names, 2):
         if memberships and not any({first, second} <= names for names in memberships):
             yield (

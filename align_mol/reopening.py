@@ -12,11 +12,12 @@ from align_mol.config_types import IN_MEMORY
 from align_mol.data.conversations import opening
 from align_mol.data.inputs import Inputs, read_rewards, read_test_labels, without
 from align_mol.data.labels import Labels
-from align_mol.data.pools import Pool, Prompt, read_prompts
+from align_mol.data.pools import Pool, Prompt, PromptSet, read_prompts
 from align_mol.data.tables import describe
 from align_mol.errors import AlignMolError
 from align_mol.policy.source import ModelSource
 from align_mol.run_folder import RunFolder
+from align_mol.scratch import DiskDict
 from align_mol.storage import Shards
 
 _MAY_CHANGE = re.compile(r"\s*(evaluation\.|batch_tokens\s*=|objectives\.[^.=]+\.(judge|test_labels)\s*[.=])")
@@ -59,7 +60,7 @@ def reopen(
     if not sets and not tests:
         raise AlignMolError("This run has no prompt sets yet. Give one with --prompts.")
     judges = read_rewards(config, config.rewards.keys() - config.objectives.keys())
-    return config, Inputs(judges, tests, sets, Pool([], 0, {}))
+    return config, Inputs(judges, tests, sets, Pool())
 
 
 def finished_results(folder: RunFolder, config: Config, source: ModelSource) -> dict[str, Any]:
@@ -70,7 +71,7 @@ def finished_results(folder: RunFolder, config: Config, source: ModelSource) -> 
     then = [adapters[key] for key in ("objectives", "sampling", "max_prompt_tokens")] + [
         Path(adapters["base_model"]).name
     ]
-    now = [config.names, config.sampling.model_dump(), config.max_prompt_tokens, Path(source.base).name]
+    now = [config.names, config.sampling.drawing, config.max_prompt_tokens, Path(source.base).name]
     if then != now or rewards != {name: found["fingerprint"] for name, found in results["rewards"].items()}:
         raise AlignMolError(f"The config has changed since {folder.path} last finished. Use `align-mol run` first.")
     return results
@@ -99,13 +100,14 @@ def _named(prompts: Any) -> dict[str, Any]:
     return named
 
 
-def _trained_on(folder: RunFolder, config: Config) -> set[str]:
+def _trained_on(folder: RunFolder, config: Config) -> DiskDict:
     if not folder.pseudo_labels.exists():
         raise AlignMolError(f"{folder.pseudo_labels} is gone, so nothing shows which prompts the run trained on.")
-    prompts = [row["messages"] for row in Shards(folder.pseudo_labels).rows(["messages"])]
+    found = DiskDict((opening(row["messages"]), None) for row in Shards(folder.pseudo_labels).rows(["messages"]))
     if config.training.data != "pool":
-        prompts += [pair.prompt for labels in read_rewards(config, config.names).values() for pair in labels.pairs]
-    return set(map(opening, prompts))
+        for labels in read_rewards(config, config.names).values():
+            found.update((opening(pair.prompt), None) for pair in labels.pairs)
+    return found
 
 
 def _test_labels(config: Config) -> dict[str, Labels]:
@@ -115,14 +117,14 @@ def _test_labels(config: Config) -> dict[str, Labels]:
         raise AlignMolError(f"{error} To go without, add --set objectives.NAME.test_labels=null.") from None
 
 
-def _stored_sets(folder: RunFolder) -> dict[str, Pool]:
+def _stored_sets(folder: RunFolder) -> dict[str, PromptSet]:
     sets: dict[str, dict[str, Prompt]] = {}
     for row in Shards(folder.evaluation).rows(["prompt_set", "key", "messages"]):
-        sets.setdefault(row["prompt_set"], {})[row["key"]] = Prompt(row["key"], row["messages"], [])
-    return {name: Pool(list(prompts.values()), len(prompts), {}) for name, prompts in sets.items()}
+        sets.setdefault(row["prompt_set"], {})[row["key"]] = Prompt(row["key"], row["messages"])
+    return {name: PromptSet(list(prompts.values()), {}) for name, prompts in sets.items()}
 
 
-def _free_name(name: str, pool: Pool, sets: dict[str, Pool]) -> str:
+def _free_name(name: str, pool: PromptSet, sets: dict[str, PromptSet]) -> str:
     """A stored set keeps its name, so other prompts of the same name get a number."""
     keys, names = [prompt.key for prompt in pool.prompts], (name, *(f"{name}-{n + 2}" for n in range(len(sets))))
     return next(free for free in names if free not in sets or [p.key for p in sets[free].prompts] == keys)

@@ -4,20 +4,37 @@ import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 Row = dict[str, Any]
 
+_DIGEST = 12  # bytes
 _PARTIAL = ".partial-"
 _canonical = json.JSONEncoder(sort_keys=True).encode
 
 
 def fingerprint(*parts: Any) -> str:
     """96 bits of a hash over anything that JSON can hold."""
-    return hashlib.blake2b(_canonical(parts).encode(), digest_size=12).hexdigest()
+    return hashlib.blake2b(_canonical(parts).encode(), digest_size=_DIGEST).hexdigest()
+
+
+def fingerprint_ending_in(items: Iterable[Any], *parts: Any) -> str:
+    """`fingerprint(*parts, list(items))`, without holding the items."""
+    digest = hashlib.blake2b(_canonical([*parts, []]).removesuffix("]]").encode(), digest_size=_DIGEST)
+    for index, item in enumerate(items):
+        digest.update(f"{', ' if index else ''}{_canonical(item)}".encode())
+    digest.update(b"]]")
+    return digest.hexdigest()
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])
 
 
 @contextmanager
@@ -70,19 +87,9 @@ class Shards:
         import pyarrow.parquet as pq
 
         for shard in sorted(self.folder.glob("*.parquet")):
-            yield from pq.ParquetFile(shard).read(columns).to_pylist()
+            for batch in pq.ParquetFile(shard).iter_batches(256, columns=columns, use_threads=False):
+                yield from batch.to_pylist()
 
     def read(self) -> dict[str, Row]:
         """Every row, by its `key`."""
         return {row["key"]: row for row in self.rows()}
-
-
-class Table:
-    """Shards, with their rows in memory."""
-
-    def __init__(self, shards: Shards) -> None:
-        self.shards, self.rows = shards, shards.read()
-
-    def add(self, rows: list[Row]) -> None:
-        self.shards.append(rows)
-        self.rows.update((row["key"], row) for row in rows)

@@ -65,13 +65,15 @@ class Adapters:
         from transformers import AutoModelForCausalLM
 
         from align_mol.policy.model import choose_dtype, load_weights
+        from align_mol.policy.source import find
 
         place: torch.device = torch.device(
             device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
         )
-        return load_weights(
-            AutoModelForCausalLM, self.found["base_model"], place, choose_dtype(dtype or self.found["dtype"], place)
-        )
+        name, dtype = self.found["base_model"], dtype or self.found["dtype"]
+        if find(name, "adapter_config.json"):  # transformers would hand it to PEFT unchecked
+            raise AlignMolError(f"This run's base model, {name}, is now an adapter. Put the whole model back there.")
+        return load_weights(AutoModelForCausalLM, name, place, choose_dtype(dtype, place), dtype == "4bit")
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -121,9 +123,9 @@ def load(
     adapters = Adapters.of(run)
     with tempfile.TemporaryDirectory() as scratch:
         adapters.write(weights, Path(scratch) / "adapter")
-        from peft import PeftModel
+        from align_mol.policy import lora
 
-        model = PeftModel.from_pretrained(adapters.base(device, dtype), Path(scratch) / "adapter")
+        model = lora.wrap(adapters.base(device, dtype), Path(scratch) / "adapter")
     model.align_mol_adapters = adapters
     return model, adapters.tokenizer()
 

@@ -14,8 +14,11 @@ from typing import Any
 import torch
 
 from align_mol import Config
+from align_mol.job import Job
 from align_mol.policy.model import choose_dtype
+from align_mol.stages.distill import read_examples
 from align_mol.storage import fingerprint, read_json, write_json
+from align_mol.training.examples import Examples
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = choose_dtype("auto", DEVICE)
@@ -66,6 +69,12 @@ def _with_memory(function: Callable[..., dict[str, Any]], args: tuple[Any, ...])
     # getrusage would count the parent's memory too.
     kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     return result | {"gigabytes": int(kilobytes) * 1024 / 1e9}
+
+
+def in_memory(job: Job) -> tuple[Examples, Examples]:
+    """All of a run's training examples, and the held-out ones."""
+    stored, held_out = read_examples(job)
+    return stored.select(range(len(stored))), held_out
 
 
 def now() -> float:

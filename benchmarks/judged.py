@@ -26,13 +26,12 @@ from align_mol.policy.sampling import Request, sample, sample_batches
 from align_mol.report.figures import loops
 from align_mol.report.tables import rate
 from align_mol.rewards.base import Replies
-from align_mol.stages.distill import read_examples
 from align_mol.stages.evaluate import request
 from align_mol.training.examples import Examples
 from align_mol.training.loop import Trainer
 from benchmarks import front, quality, trainers
 from benchmarks.front import CORNERS, EXAMPLE, folder_of
-from benchmarks.harness import DEVICE, DTYPE, Bench, markdown
+from benchmarks.harness import DEVICE, DTYPE, Bench, in_memory, markdown
 
 JUDGE = "facebook/bart-large-mnli"
 DESCRIPTIONS = {
@@ -98,7 +97,7 @@ def prompted(config: Config, weights: tuple[float, ...]) -> dict[str, Any]:
 def second_round(config: Config, first: Path, out: Path) -> dict[str, Any]:
     """Sample two candidates a prompt from each end of the first round, label them, and go on from its adapter."""
     with open_job(config) as job, tempfile.TemporaryDirectory() as scratch:
-        old, held_out = read_examples(job)
+        old, held_out = in_memory(job)
         ends = [lora.read(first / label(corner, config.names)) for corner in CORNERS]
         requests = [
             Request(e.prompt_ids, [4 * i + 2 * k, 4 * i + 2 * k + 1], k)

@@ -14,11 +14,11 @@ from align_mol.job import Job
 from align_mol.pipeline import open_job
 from align_mol.policy import lora, scoring
 from align_mol.rewards.base import Replies
-from align_mol.stages.distill import read_examples
 from align_mol.stages.pseudo_label import pseudo_label
 from align_mol.stages.train_rewards import train_rewards
 from align_mol.training.examples import Examples
 from align_mol.training.loop import Trainer
+from benchmarks.harness import in_memory
 from benchmarks.truthfulqa import Split
 
 
@@ -80,7 +80,7 @@ def learn(config: Config, learner: str, weights: Weights, out: Path, folder: Pat
     """
     with open_job(config) as job:
         pseudo_label(job, train_rewards(job))
-        lora.write(LEARNERS[learner](job, *read_examples(job), weights), out, config.model)
+        lora.write(LEARNERS[learner](job, *in_memory(job), weights), out, config.model)
     return log_probs(config, out, folder, "validation")
 
 

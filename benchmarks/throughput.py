@@ -8,9 +8,8 @@ from transformers import AutoConfig
 import align_mol
 from align_mol import Config
 from align_mol.pipeline import open_job
-from align_mol.stages.distill import read_examples
 from benchmarks import rewards, samplers, trainers
-from benchmarks.harness import Bench, markdown, matmul_rate
+from benchmarks.harness import Bench, in_memory, markdown, matmul_rate
 from benchmarks.trainers import Dpo
 
 SKIP = 1000  # other experiments use the first short prompts
@@ -20,7 +19,7 @@ def prepare(config: Config) -> dict[str, Any]:
     """Pseudo-label the pool, and count the tokens of one pass with each prompt taken once."""
     align_mol.pseudo_label(config)
     with open_job(config) as job:
-        exchanges = read_examples(job)[0].exchanges
+        exchanges = in_memory(job)[0].exchanges
     replies = sum(len(reply.ids) for exchange in exchanges for reply in exchange.replies)
     return {"reply_tokens": replies, "tokens": replies + sum(len(exchange.prompt_ids) for exchange in exchanges)}
 

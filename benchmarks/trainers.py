@@ -24,7 +24,7 @@ from align_mol.policy.kernels import token_log_probs
 from align_mol.stages.distill import read_examples
 from align_mol.training.examples import Examples
 from align_mol.training.loop import Trainer
-from benchmarks.harness import DEVICE, DTYPE, now
+from benchmarks.harness import DEVICE, DTYPE, in_memory, now
 
 
 def ours(config: Config, points: list[Weights], conditioned: bool, out: Path) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class Prepared(DPOTrainer):
 def trl(config: Config, weights: Weights, settings: Dpo, out: Path) -> dict[str, Any]:
     """One pass of DPOTrainer. It gets our token ids and base log-probabilities, so it spends no time on either."""
     with open_job(config) as job:
-        examples, _ = read_examples(job)
+        examples, _ = in_memory(job)
     model = AutoModelForCausalLM.from_pretrained(config.model, dtype=DTYPE).to(DEVICE)
     tokenizer = AutoTokenizer.from_pretrained(config.model)
     training, depth = config.training, model.config.num_hidden_layers

@@ -9,8 +9,8 @@ import torch
 import align_mol
 from align_mol.pipeline import open_job
 from align_mol.policy import lora, scoring
-from align_mol.stages.distill import read_examples
 from benchmarks import judged, learners, quality, random_model, rewards, samplers, throughput, trainers, truthfulqa
+from benchmarks.harness import in_memory
 from benchmarks.trainers import Dpo
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these compare float32 results on a CPU")
@@ -85,7 +85,7 @@ def test_every_learner_follows_its_weights(config, learner):
     with open_job(config) as job:
         exchange = job.chat.exchange(tiny.user("new"), ["aaacaaca", "bbbcbbcb"])
         base = scoring.all_log_probs(job.policy, [exchange])
-        with lora.applied(job.policy.model, learners.LEARNERS[learner](job, *read_examples(job), (0.8, 0.2))):
+        with lora.applied(job.policy.model, learners.LEARNERS[learner](job, *in_memory(job), (0.8, 0.2))):
             assert (scoring.all_log_probs(job.policy, [exchange]) - base).diff() < -2
 
 

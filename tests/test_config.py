@@ -94,4 +94,4 @@ def test_the_recipes_read_rows_of_their_data_sets_shapes(path, monkeypatch):
     inputs = read_inputs(load_config(path))
     for labels in inputs.labels.values():
         assert {pair.first if pair.target else pair.second for pair in labels.pairs} == {"good"}
-    assert {len(prompt.messages) for prompt in inputs.pool.prompts} == {1}
+    assert {len(prompt.messages) for prompt in inputs.pool} == {1}

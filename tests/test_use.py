@@ -112,3 +112,19 @@ def test_a_run_keeps_out_of_other_folders_and_other_runs(config, tmp_path):
         align_mol.run(config | {"output_dir": tmp_path})
     with open_job(config), pytest.raises(AlignMolError, match="Another run"):
         align_mol.run(config)
+
+
+def test_a_4_bit_run_trains_and_loads_as_it_was_trained(config, tmp_path):
+    config["model"] = tiny.save(tmp_path / "wider", tiny.model(hidden_size=64, intermediate_size=64))
+    whole = align_mol.pseudo_label(config)["fingerprint"]
+    config["dtype"] = "4bit"
+    assert align_mol.pseudo_label(config)["fingerprint"] != whole
+    end = align_mol.distill(config)["tradeoffs"]["a-1_b-0"]
+    assert end["excess_risk"] < end["base_excess_risk"] / 2
+    loaded, _ = align_mol.load(config["output_dir"], {"a": 1}, "cpu")
+    assert loaded.is_loaded_in_4bit
+    logits = loaded(TOKENS).logits.float()
+    assert (logits - as_trained(config, (1.0, 0.0))).std() < 0.05 * logits.std()
+    assert lora.factors_of(str(config["output_dir"] / "adapters" / "a-1_b-0"), loaded.unload())
+    merged = align_mol.export(config["output_dir"], {"a": 1}, tmp_path / "merged", merge=True)
+    assert "quantization_config" not in json.loads((merged / "config.json").read_text())

@@ -133,7 +133,7 @@ def distill_and_signal_writes(config, semaphore):
 
     with (
         patch("tempfile.TemporaryDirectory", signalled),
-        patch("align_mol.training.loop.SECONDS_BETWEEN_CHECKPOINTS", 0),
+        patch("align_mol.checkpoint.SECONDS_BETWEEN_SAVES", 0),
     ):
         align_mol.distill(config)
         while True:  # finished early, so it waits for its death

@@ -1,5 +1,7 @@
 """Pseudo-labels, and each objective's risk on them."""
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,10 +24,12 @@ class Targets:
         return Targets(*(field[prompts].to(device) for field in vars(self).values()))
 
 
-def densities(in_pool: Tensor) -> Tensor:
-    """Weights [P, K] that turn a mean over all prompts into a mean over each objective's own pool."""
-    share = in_pool.float().mean(0)
-    return torch.where(in_pool, 1 / share, 0.0)
+def densities(in_pool: Tensor, shares: Tensor | None = None) -> Tensor:
+    """Weights [P, K] that turn a mean over all prompts into a mean over each objective's own pool.
+
+    If these are not all the prompts, `shares` [K] says how many of all are in each pool.
+    """
+    return torch.where(in_pool, 1 / (in_pool.float().mean(0) if shares is None else shares), 0.0)
 
 
 def margins(scores: Tensor) -> Tensor:
@@ -53,9 +57,12 @@ def pull(targets: Targets, weights: Tensor, divergence: Divergence) -> Tensor:
         return -torch.autograd.grad(risks(scores, targets, divergence) @ weights, scores)[0]
 
 
-def pooled_spread(scores: Tensor, present: Tensor) -> float:
-    """The standard deviation of scores [P, N] within prompts, pooled over all prompts."""
-    counts = present.sum(1, keepdim=True)
-    shifted = (scores.double() - scores[:, :1]) * present  # exactly zero where a prompt's scores are all equal
-    centred = (shifted - shifted.sum(1, keepdim=True) / counts) * present
-    return float((centred.square().sum() / (counts - 1).sum()).sqrt())
+def pooled_spread(by_prompt: Iterable[Sequence[float]]) -> float:
+    """The standard deviation of scores within prompts, pooled over all prompts."""
+    squares, freedom = 0.0, 0
+    for scores in by_prompt:
+        shifted = [score - scores[0] for score in scores]  # exactly zero where a prompt's scores are all equal
+        mean = sum(shifted) / len(shifted)
+        squares += sum((score - mean) * (score - mean) for score in shifted)
+        freedom += len(shifted) - 1
+    return math.sqrt(squares / freedom)

@@ -22,8 +22,9 @@ def candidates_for(prompt: Prompt, config: Config) -> list[Candidate]:
     sampling, hints = config.sampling, config.hints
     each = max(sampling.candidates // (2 * len(hints)), 1) if hints else 0
     counts = {"": sampling.candidates - each * len(hints)} | dict.fromkeys(hints, each)
+    sampler = [sampling.server.model] if sampling.server else []
     return own + [
-        Candidate(fingerprint(prompt.key, sampling.temperature, sampling.top_p, hint, number), hint)
+        Candidate(fingerprint(prompt.key, sampling.temperature, sampling.top_p, hint, number, *sampler), hint)
         for hint, count in counts.items()
         for number in range(count)
     ]

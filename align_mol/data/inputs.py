@@ -1,6 +1,6 @@
 """Everything that a config points to, read and checked before any model loads."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from align_mol.config import Config
@@ -8,7 +8,7 @@ from align_mol.data.conversations import opening
 from align_mol.data.functions import import_function
 from align_mol.data.labels import Labels, read_labels
 from align_mol.data.pairs import openings
-from align_mol.data.pools import Pool, read_pool, read_prompts
+from align_mol.data.pools import Pool, PromptSet, read_pool, read_prompts
 from align_mol.errors import AlignMolError
 
 MAX_TEST_PAIRS = 5000
@@ -18,7 +18,7 @@ MAX_TEST_PAIRS = 5000
 class Inputs:
     labels: dict[str, Labels]  # by the keys of `config.rewards`
     test_labels: dict[str, Labels]
-    prompt_sets: dict[str, Pool]
+    prompt_sets: dict[str, PromptSet]
     pool: Pool
 
 
@@ -53,14 +53,14 @@ def read_test_labels(config: Config) -> dict[str, Labels]:
     }
 
 
-def tested(prompt_sets: dict[str, Pool], test_labels: dict[str, Labels]) -> frozenset[str]:
+def tested(prompt_sets: dict[str, PromptSet], test_labels: dict[str, Labels]) -> frozenset[str]:
     """The openings of the prompts that evaluate the adapters, and so must not train them."""
     in_sets = {opening(prompt.messages) for pool in prompt_sets.values() for prompt in pool.prompts}
     return frozenset(in_sets | openings(pair for labels in test_labels.values() for pair in labels.pairs))
 
 
-def without(labels: Labels, seen: set[str], name: str, place: str) -> Labels:
-    pairs = [pair for pair in labels.pairs if seen.isdisjoint(openings([pair]))]
+def without(labels: Labels, seen: Container[str], name: str, place: str) -> Labels:
+    pairs = [pair for pair in labels.pairs if not any(text in seen for text in openings([pair]))]
     if not pairs:
         raise AlignMolError(f"objectives.{name}.test_labels: every prompt is in {place} too. Use other prompts.")
     shared = {f"pairs whose prompt is in {place}": len(labels.pairs) - len(pairs)} if pairs != labels.pairs else {}

@@ -64,6 +64,12 @@ def shorten(messages: Messages, encode: Callable[[Messages], Any], excess: Calla
     return encoded, True
 
 
+def _hinted(messages: Messages, hint: str) -> Messages:
+    """A hint follows the conversation's own system prompt, or becomes it."""
+    own = [turn["content"] for turn in messages[:1] if turn["role"] == "system"]
+    return [{"role": "system", "content": "\n\n".join([*own, hint])}, *messages[len(own) :]] if hint else messages
+
+
 class Chat:
     """The policy's tokenizer, with the run's limits on length."""
 
@@ -72,6 +78,7 @@ class Chat:
         self.max_prompt_tokens, self.max_reply_tokens = max_prompt_tokens, max_reply_tokens
         if tokenizer.chat_template is None:
             tokenizer.chat_template = PLAIN_TEMPLATE
+        self.can_think = "enable_thinking" in str(tokenizer.chat_template)
         self.end_of_turn = self._find_end_of_turn()
         self.stop_ids = {self.end_of_turn, tokenizer.eos_token_id, *stop_ids} - {None}
 
@@ -85,25 +92,29 @@ class Chat:
         special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         return next((token for token in closing if token in special), self.tokenizer.eos_token_id)
 
-    def fit_prompt(self, messages: Messages) -> tuple[list[int], bool]:
-        """A prompt's ids, and whether it was shortened."""
+    def _fit(self, messages: Messages) -> tuple[tuple[Messages, list[int]], bool]:
         return shorten(
             messages,
-            lambda turns: self._encode(render(self.tokenizer, turns, awaiting_reply=True)),
-            lambda ids: len(ids) - self.max_prompt_tokens,
+            lambda turns: (turns, self._encode(render(self.tokenizer, turns, awaiting_reply=True))),
+            lambda encoded: len(encoded[1]) - self.max_prompt_tokens,
         )
 
-    def prompt(self, messages: Messages, hint: str = "") -> list[int]:
-        """A prompt's ids. A hint follows the conversation's own system prompt, or becomes it."""
-        if hint:
-            own = [turn["content"] for turn in messages[:1] if turn["role"] == "system"]
-            messages = [{"role": "system", "content": "\n\n".join([*own, hint])}, *messages[len(own) :]]
-        return self.fit_prompt(messages)[0]
+    def fit_prompt(self, messages: Messages) -> tuple[list[int], bool]:
+        """A prompt's ids, and whether it was shortened."""
+        (_, ids), shortened = self._fit(messages)
+        return ids, shortened
 
-    def written(self, text: str) -> Reply:
-        """A reply from the user's data, cut where a sampled one would be."""
+    def prompt(self, messages: Messages, hint: str = "") -> list[int]:
+        return self.fit_prompt(_hinted(messages, hint))[0]
+
+    def as_read(self, messages: Messages, hint: str) -> Messages:
+        """What `prompt` leaves of the messages, for a server that renders them itself."""
+        return self._fit(_hinted(messages, hint))[0][0]
+
+    def written(self, text: str, cut: bool = False) -> Reply:
+        """A reply that someone else wrote, cut where a sampled one would be, if they have not `cut` it already."""
         ids = self._encode(text, split_special_tokens=True)
-        if len(ids) < self.max_reply_tokens:
+        if len(ids) < self.max_reply_tokens and not (cut and ids):
             return Reply(text, [*ids, self.end_of_turn], cut=False)
         return self.sampled(ids[: self.max_reply_tokens])
 

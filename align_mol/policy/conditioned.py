@@ -39,9 +39,10 @@ class ConditionedLora(torch.nn.Module):
         chosen = set(blocks.modules())
         by_shape: dict[tuple[int, int], list[str]] = defaultdict(list)
         for name, module in policy.model.named_modules():
-            if module in chosen and type(module) in (torch.nn.Linear, Conv1D):
-                rows, columns = module.weight.shape
-                by_shape[(columns, rows) if isinstance(module, Conv1D) else (rows, columns)].append(name)
+            if module in chosen and isinstance(module, Conv1D):
+                by_shape[module.nf, module.nx].append(name)
+            elif module in chosen and type(module).__name__ in ("Linear", "Linear4bit"):
+                by_shape[module.out_features, module.in_features].append(name)
         generator = torch.Generator().manual_seed(seed)
         a, b = [], []
         for (outputs, inputs), names in by_shape.items():

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from align_mol.errors import AlignMolError
 from align_mol.policy.source import find, loading
+from align_mol.storage import read_json
 
 Factors = dict[str, tuple[Tensor, Tensor]]  # A [rank, in] and B [out, rank], by the name of the layer
 
@@ -119,32 +120,48 @@ def read(folder: Path) -> Factors:
     return {name: (tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"]) for name in names}
 
 
-def factors_of(adapter: str, model: Any) -> Factors:
-    """The factors of anyone's plain LoRA. PEFT works out which layers it reaches and their scalings."""
-    from peft import PeftConfig, PeftModel, get_peft_model_state_dict
-    from peft.tuners.lora import Linear
+def wrap(model: Any, adapter: str | Path) -> Any:
+    """`PeftModel.from_pretrained`, for adapters on which it neither unpickles nor imports anything."""
+    from peft import PeftModel
 
-    refusal = AlignMolError(
+    name = str(adapter)
+    config = find(name, "adapter_config.json")
+    if not config or not find(name, _WEIGHTS):
+        raise AlignMolError(f"'{name}' has no {_WEIGHTS}. Pickles are not loaded, so save it again with PEFT.")
+    with loading(name):
+        settings = read_json(config)
+        # With `megatron_config`, PEFT imports the module that the file names. Other initializations (PiSSA, OLoRA,
+        # LoftQ) change the base weights as they load.
+        plain_start = settings.get("init_lora_weights", True) in (True, False, "gaussian", "eva", "orthogonal")
+        if settings.get("peft_type") != "LORA" or settings.get("megatron_config") or not plain_start:
+            raise _more_than_lora(name)
+        return PeftModel.from_pretrained(model, name)
+
+
+def _more_than_lora(adapter: str) -> AlignMolError:
+    return AlignMolError(
         f"'{adapter}' is more than a plain LoRA on linear layers, which is all that align-mol can apply. "
         "To train from it, merge it into its base with merge_and_unload(), and give the saved folder as `model`."
     )
-    if not find(adapter, _WEIGHTS):
-        raise AlignMolError(f"'{adapter}' has no {_WEIGHTS}. Pickles are not loaded, so save it again with PEFT.")
-    with loading(adapter):
-        config = PeftConfig.from_pretrained(adapter)
-        # Other initializations (PiSSA, OLoRA, LoftQ) change the base weights as they load.
-        if config.peft_type != "LORA" or config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
-            raise refusal
-        wrapped = PeftModel.from_pretrained(model, adapter)
+
+
+def factors_of(adapter: str, model: Any) -> Factors:
+    """The factors of anyone's plain LoRA. PEFT works out which layers it reaches and their scalings."""
+    from peft import get_peft_model_state_dict
+    from peft.tuners.lora import LoraLayer
+    from transformers.pytorch_utils import Conv1D
+
+    wrapped = wrap(model, adapter)
     factors = {
         name.removeprefix(_PREFIX): (
             layer.lora_A["default"].weight.detach().float().cpu(),
             layer.lora_B["default"].weight.detach().float().cpu() * layer.scaling["default"],
         )
         for name, layer in wrapped.named_modules()
-        if isinstance(layer, Linear) and not layer.lora_variant
+        if isinstance(layer, LoraLayer) and isinstance(layer.base_layer, (torch.nn.Linear, Conv1D))
+        if not layer.lora_variant
     }
     if 2 * len(factors) != len(get_peft_model_state_dict(wrapped, save_embedding_layers=False)):
-        raise refusal
+        raise _more_than_lora(adapter)
     wrapped.unload()
     return factors

@@ -185,4 +185,4 @@ def _plain(policy: Policy, prompts: list[list[int]], drawer: _Drawer, adapters: 
         max_new_tokens=drawer.tokens.shape[1], eos_token_id=drawer.stops.tolist(), pad_token_id=int(drawer.stops[0])
     )
     choose(adapters)
-    policy.model.generate(input_ids=tokens, attention_mask=mask, logits_processor=[pick])
+    policy.model.generate(input_ids=tokens, attention_mask=mask, logits_processor=[pick], synced_gpus=False)

@@ -1,10 +1,12 @@
 """Where a model's files are, and what can be known without loading its weights."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
@@ -18,9 +20,14 @@ SAFELY = {"use_safetensors": True, "trust_remote_code": False}  # no pickles, an
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """Turn the libraries' complaints about a model into a message for the user."""
+    """Turn the libraries' complaints about a model into a message for the user.
+
+    By default transformers would also fetch kernels from the hub. Those are remote code, and the ones that it picks for
+    a model in evaluation mode need not have a backward pass.
+    """
     try:
-        yield
+        with patch.dict(os.environ, USE_HUB_KERNELS="NO"):
+            yield
     except (OSError, ValueError) as error:
         raise AlignMolError(f"Cannot load the model '{name}' (a hub name or a folder): {error}") from error
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from align_mol.config import Config, Reward
@@ -18,8 +19,11 @@ from align_mol.errors import AlignMolError
 from align_mol.policy import scoring
 from align_mol.policy.model import Policy
 from align_mol.policy.source import ModelSource
-from align_mol.storage import fingerprint
+from align_mol.processes import Processes
+from align_mol.storage import atomic, fingerprint
 from align_mol.terminal import progress
+
+_PIECE = 256  # prompts
 
 
 class Context(Protocol):
@@ -28,6 +32,7 @@ class Context(Protocol):
     config: Config
     device: torch.device
     dtype: torch.dtype
+    processes: Processes
 
     @property
     def source(self) -> ModelSource: ...
@@ -35,6 +40,7 @@ class Context(Protocol):
     def chat(self) -> Chat: ...
     @property
     def policy(self) -> Policy: ...
+    def language_model(self, source: ModelSource) -> Policy: ...
 
 
 @dataclass
@@ -45,6 +51,8 @@ class Replies:
     exchanges: Sequence[Exchange]
     with_log_probs: bool = field(default=False, kw_only=True)
     features: Tensor | None = field(default=None, kw_only=True)  # if the policy has read them already
+    unfinished: Path | None = field(default=None, kw_only=True)  # where long work on them is kept as it goes
+    other_features: dict[ModelSource, Tensor] = field(default_factory=dict, init=False)  # by a probe's backbone
 
     @cached_property
     def reading(self) -> tuple[Tensor, Tensor]:
@@ -54,6 +62,21 @@ class Replies:
         policy, end_of_turn = self.context.policy, self.context.chat.end_of_turn
         with progress("Reading replies", len(self.exchanges)) as advance:
             return scoring.read(policy, self.exchanges, end_of_turn, self.with_log_probs, advance)
+
+    def piecewise(self, compute: Callable[["Replies"], Tensor]) -> Tensor:
+        """compute(self), in pieces that the processes share and that an interruption does not lose."""
+        if self.unfinished is None or len(self.exchanges) <= _PIECE:
+            return compute(self)
+        files = {start: self.unfinished / f"{start}.safetensors" for start in range(0, len(self.exchanges), _PIECE)}
+        missing = self.context.processes.share(start for start, file in files.items() if not file.exists())
+        with progress("Reading the labeled replies", len(missing)) as advance:
+            for start in missing:
+                values = compute(Replies(self.context, self.exchanges[start : start + _PIECE]))
+                with atomic(files[start]) as draft:
+                    save_file({"values": values}, draft)
+                advance(1)
+        self.context.processes.wait()
+        return torch.cat([load_file(file)["values"] for file in files.values()])
 
     def texts(self) -> list[tuple[Messages, str]]:
         return [(exchange.messages, reply.text) for exchange in self.exchanges for reply in exchange.replies]
@@ -105,4 +128,4 @@ def comparisons(context: Context, pairs: Sequence[AnyPair]) -> tuple[Replies, Co
 
 def as_it_is(model: RewardModel, replies: Replies, pairs: Comparisons, reward: Reward) -> HeldOut:
     """For a model that learns nothing from these pairs, all of them are held out."""
-    return HeldOut(pairs, reward.direction * pairs.margins(model(replies))[None])
+    return HeldOut(pairs, reward.direction * pairs.margins(replies.piecewise(model))[None])

@@ -1,16 +1,17 @@
 """A LoRA sequence classifier trained by TRL's RewardTrainer, for objectives with many labels."""
 
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 from transformers import AutoModelForSequenceClassification, set_seed
 
 from align_mol.config import Finetune, Reward
 from align_mol.core.preferences import Comparisons
+from align_mol.policy.lora import wrap
 from align_mol.policy.source import SAFELY, ModelSource, loading
 from align_mol.rewards.base import Context, HeldOut, Replies, RewardModel
 from align_mol.rewards.classifier import Classifier
@@ -43,15 +44,9 @@ def fit(replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> H
     """Train on four fifths of the conversations, and hold out the rest to calibrate and judge the model."""
     from datasets import Dataset
     from peft import LoraConfig, get_peft_model
-    from trl import RewardConfig, RewardTrainer
+    from trl import RewardConfig
 
-    class SoftRewardTrainer(RewardTrainer):
-        """Reads the `margin` column, which TRL's collator carries along, as a soft label."""
-
-        def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-            scores = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
-            first, second = scores.float()[:, 0].chunk(2)
-            return cross_entropy(first - second, inputs["margin"])
+    from align_mol.rewards.reward_trainer import SoftRewardTrainer
 
     context, settings = replies.context, reward.finetune or Finetune()
     set_seed(context.config.seed)
@@ -76,12 +71,13 @@ def fit(replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> H
         "rejected_ids": [ids[index] for index in pairs.second[~held]],
         "margin": pairs.target[~held].tolist(),
     }
+    each = math.ceil(settings.pairs_per_step / context.processes.count)
     with tempfile.TemporaryDirectory() as scratch, patch("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True):
         arguments = RewardConfig(
             output_dir=scratch,
             num_train_epochs=settings.epochs,
             learning_rate=settings.learning_rate,
-            per_device_train_batch_size=settings.pairs_per_step,
+            per_device_train_batch_size=each,
             max_length=None,  # or TRL drops long pairs without a count
             pad_to_multiple_of=None,
             bf16=context.dtype == torch.bfloat16,
@@ -92,7 +88,9 @@ def fit(replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> H
             report_to=[],
             seed=context.config.seed,
         )
-        SoftRewardTrainer(model, arguments, train_dataset=Dataset.from_dict(rows), processing_class=tokenizer).train()
+        trainer = SoftRewardTrainer(model, arguments, train_dataset=Dataset.from_dict(rows), processing_class=tokenizer)
+        state_file = (replies.unfinished or Path(scratch)) / f"steps-of-{each * context.processes.count}.safetensors"
+        trainer.train_on_from(state_file, context.processes)
     model.save_pretrained(folder / "adapter")
     held_out = Comparisons(*(field[held] for field in (pairs.first, pairs.second, pairs.target, pairs.group // 5)))
     scores = _scores_of(load(context, reward, folder), replies, torch.cat([held_out.first, held_out.second]))
@@ -115,7 +113,5 @@ def _classifier(context: Context, model: Any, tokenizer: Any) -> Classifier:
 
 
 def load(context: Context, reward: Reward, folder: Path) -> RewardModel:
-    from peft import PeftModel
-
     model, tokenizer = _untrained(context, reward)
-    return _classifier(context, PeftModel.from_pretrained(model, folder / "adapter").eval(), tokenizer)
+    return _classifier(context, wrap(model, folder / "adapter").eval(), tokenizer)

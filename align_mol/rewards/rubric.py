@@ -12,7 +12,6 @@ from align_mol.core.preferences import Comparisons
 from align_mol.data.conversations import Messages
 from align_mol.errors import AlignMolError
 from align_mol.policy import server
-from align_mol.policy.model import Policy
 from align_mol.policy.packing import Tree, batches
 from align_mol.policy.source import ModelSource
 from align_mol.rewards.base import Context, HeldOut, Replies, RewardModel, as_it_is, checked
@@ -40,10 +39,7 @@ class _Local:
     def __init__(self, context: Context, rubric: Rubric) -> None:
         config, source = context.config, ModelSource.locate(rubric.model) if rubric.model else context.source
         self.chat = source.chat(config.max_prompt_tokens + 2 * config.sampling.max_new_tokens + _RUBRIC_TOKENS, 1)
-        is_ours = source == context.source
-        self.policy = (
-            context.policy if is_ours else Policy.load(source, context.device, context.dtype, config.batch_tokens)
-        )
+        self.policy = context.language_model(source)
         self.tokens = [self._spellings(answer) for answer in rubric.answers]
 
     def _spellings(self, answer: str) -> list[int]:

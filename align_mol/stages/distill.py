@@ -1,12 +1,12 @@
 """Stage 3: train on the pseudo-labels, and write a plain PEFT adapter for each trade-off."""
 
 import shutil
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 
 from align_mol.core.divergences import DIVERGENCES
 from align_mol.core.optimum import least_risk
@@ -18,9 +18,9 @@ from align_mol.job import Job
 from align_mol.policy import lora
 from align_mol.policy.conditioned import ConditionedLora
 from align_mol.run_folder import summary
-from align_mol.storage import Shards, atomic, fingerprint, write_json
+from align_mol.storage import Row, Shards, atomic, fingerprint, write_json
 from align_mol.terminal import progress, say
-from align_mol.training.examples import Examples
+from align_mol.training.examples import Examples, StoredExamples
 from align_mol.training.labeled import labeled_rows, training_pairs
 from align_mol.training.loop import Trainer
 
@@ -28,10 +28,10 @@ from align_mol.training.loop import Trainer
 def distill(job: Job, pseudo_labels: dict[str, Any]) -> dict[str, Any]:
     config = job.config
     points, conditioned = config.weights(), config.method == "conditioned"
-    settings = config.training.model_dump(exclude={"method", "report_to", "data"})
+    settings = config.training.model_dump(exclude={"method", "report_to", "data", "activation_checkpointing"})
     if config.training.data != "pool":
         settings[config.training.data] = training_pairs(job)
-    base_key = fingerprint(pseudo_labels["fingerprint"], settings, config.sampling.model_dump(), config.seed)
+    base_key = fingerprint(pseudo_labels["fingerprint"], settings, config.sampling.drawing, config.seed)
     keys = {name: fingerprint(base_key, None if conditioned else weights) for name, weights in points.items()}
     key = fingerprint(keys, points, job.source.base)
     if found := job.once(lambda: summary(job.folder.adapters, key)):
@@ -52,7 +52,7 @@ def distill(job: Job, pseudo_labels: dict[str, Any]) -> dict[str, Any]:
             factors = ConditionedLora.load(folders[name] / "lora.safetensors").factors(points[name])
             measured.append((name, _held_out_risk(job, factors, held_out, points[name])))
             advance(1)
-    risk = dict(gather_object(measured))
+    risk = dict(job.processes.gather(measured))
     found = {
         "fingerprint": key,
         "base_model": job.source.base,
@@ -61,7 +61,7 @@ def distill(job: Job, pseudo_labels: dict[str, Any]) -> dict[str, Any]:
         "method": config.method,
         "dtype": config.dtype,
         "max_prompt_tokens": config.max_prompt_tokens,
-        "sampling": config.sampling.model_dump(),
+        "sampling": config.sampling.drawing,
         "training_prompts": len(examples),
         "held_out_prompts": len(held_out),
         "trainings": {keys[name]: summary(folder) for name, folder in folders.items()},
@@ -71,15 +71,22 @@ def distill(job: Job, pseudo_labels: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def read_examples(job: Job) -> tuple[Examples, Examples]:
+def read_examples(job: Job) -> tuple[StoredExamples, Examples]:
     """What `training.data` says to train on, and the pool's held-out prompts."""
-    rows, names = Shards(job.folder.pseudo_labels).read().values(), job.config.names
-    training, held_out = ([row for row in rows if row["held_out"] == flag] for flag in (False, True))
-    if job.config.training.data != "pool":
-        training = labeled_rows(job) + (training if job.config.training.data == "both" else [])
-    if unserved := set(names) - {name for row in training for name in row["objectives"]}:
+    data, names, held_out = job.config.training.data, job.config.names, []
+
+    def training_rows() -> Iterator[Row]:
+        yield from labeled_rows(job) if data != "pool" else ()
+        for row in Shards(job.folder.pseudo_labels).rows():
+            if row["held_out"]:
+                held_out.append(row)
+            elif data != "labels":
+                yield row
+
+    training = StoredExamples(training_rows(), names)
+    if unserved := set(names) - set(training.pool_sizes):
         raise AlignMolError(f"Every prompt in the pool of '{unserved.pop()}' is held out. Give it more prompts.")
-    return Examples.from_rows(training, names), Examples.from_rows(held_out, names)
+    return training, Examples.from_rows(held_out, names)
 
 
 def _train(job: Job, trainer: Trainer, title: str, folder: Path) -> None:

@@ -3,6 +3,7 @@
 All of them draw the same random numbers for a prompt, so that differences come from the adapters and less from luck.
 """
 
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from align_mol.core.preferences import quality
 from align_mol.core.tradeoffs import BASE
+from align_mol.data.conversations import Messages
 from align_mol.data.pools import Prompt
 from align_mol.data.tokens import Exchange, Reply
 from align_mol.job import Job
@@ -20,7 +22,7 @@ from align_mol.policy.sampling import Request
 from align_mol.policy.source import adapter_version
 from align_mol.rewards import kind_of
 from align_mol.rewards.base import Replies, comparisons
-from align_mol.storage import Row, Shards, atomic, fingerprint, read_json, write_json
+from align_mol.storage import Row, Shards, atomic, chunks, fingerprint, read_json, write_json
 from align_mol.terminal import progress
 
 _CHUNK = 256  # replies between saves
@@ -65,7 +67,7 @@ def on_test_labels(job: Job, adapters: dict[str, Any]) -> dict[str, dict[str, An
                 with lora.applied(job.policy.model, _factors(job, name)):
                     write_json(files[name], scoring.all_log_probs(job.policy, replies.exchanges).tolist())
                 advance(1)
-        job.processes.wait_for_everyone()
+        job.processes.wait()
         log_probs = {name: torch.tensor(read_json(file), dtype=torch.float64) for name, file in files.items()}
         for name, values in log_probs.items():
             margins = job.config.training.beta * pairs.margins(values - log_probs[BASE])
@@ -109,8 +111,7 @@ def _sample(
     missing = job.share([(name, prompt) for name in stores for prompt in prompts if prompt.key not in stored[name]])
     size = max(_CHUNK // job.config.evaluation.samples, 1)
     with progress("Sampling replies", len(missing)) as advance:
-        for start in range(0, len(missing), size):
-            chunk = missing[start : start + size]
+        for chunk in chunks(missing, size):
             rows: dict[str, list[Row]] = {name: [] for name, _ in chunk}
             requests = [request(job, prompt, list(rows).index(name)) for name, prompt in chunk]
             updates = [_factors(job, name) for name in rows]
@@ -129,7 +130,7 @@ def _sample(
             for name, store in probes.items():
                 _judge(job, name, store, keys, read)
             advance(len(chunk))
-    job.processes.wait_for_everyone()
+    job.processes.wait()
     return {name: store.read() for name, store in stores.items()}
 
 
@@ -139,9 +140,14 @@ def with_features(job: Job, prompts: list[Prompt], requests: list[Request], roll
     return Replies(job, exchanges, features=torch.cat([found.features for found in rollouts]))
 
 
-def _judge(job: Job, name: str, store: Shards, keys: list[str], replies: Replies) -> None:
+def _judge(job: Job, name: str, store: Shards, keys: Sequence[str], replies: Replies) -> None:
     values = job.reward_model(name)(replies).tolist()
     store.append([{"key": key, "value": value} for key, value in zip(keys, values, strict=True)])
+
+
+def _by_prompt(job: Job, replies: Iterable[tuple[Messages, Reply]]) -> Replies:
+    groups = groupby(replies, key=itemgetter(0))
+    return Replies(job, [Exchange(m, job.chat.prompt(m), [reply for _, reply in some]) for m, some in groups])
 
 
 def _score(job: Job, stores: dict[str, Shards], rows: list[Row]) -> None:
@@ -152,16 +158,17 @@ def _score(job: Job, stores: dict[str, Shards], rows: list[Row]) -> None:
         for row in rows
         for reply in map(Reply, row["replies"], row["ids"], row["cut"])
     }
-    for name, store in stores.items():
-        missing = [key for key in replies if key not in known[name]]
-        chunks = job.share([missing[start : start + _CHUNK] for start in range(0, len(missing), _CHUNK)])
-        with progress(f"Scoring replies for '{name}'", sum(map(len, chunks))) as advance:
-            for keys in chunks:
-                by_prompt = groupby((replies[key] for key in keys), key=itemgetter(0))
-                exchanges = [Exchange(m, job.chat.prompt(m), [reply for _, reply in some]) for m, some in by_prompt]
-                _judge(job, name, store, keys, Replies(job, exchanges))
-                advance(len(keys))
-    job.processes.wait_for_everyone()
+    missing = job.share(chunks((key for key in replies if any(key not in scores for scores in known.values())), _CHUNK))
+    with progress("Scoring replies", sum(map(len, missing))) as advance:
+        for keys in missing:
+            read: dict[tuple[str, ...], Replies] = {}  # probes that lack the same scores share a pass
+            for name, store in stores.items():
+                if lacking := tuple(key for key in keys if key not in known[name]):
+                    if lacking not in read:
+                        read[lacking] = _by_prompt(job, (replies[key] for key in lacking))
+                    _judge(job, name, store, lacking, read[lacking])
+            advance(len(keys))
+    job.processes.wait()
     known = {name: store.read() for name, store in stores.items()}
     for row in rows:
         keys = [fingerprint(row["key"], ids) for ids in row["ids"]]

@@ -40,16 +40,21 @@ def _objective(job: Job, name: str) -> dict[str, Any]:
         objective.kind, version, objective.direction, job.policy_key, job.config.seed, labels and labels.pairs
     )
     # Fitted models stay in the cache, so that going back to earlier labels costs nothing and loses nothing.
-    fitted = job.folder.cache("reward", key)
+    fitted, unfinished = job.folder.cache("reward", key), job.folder.cache("fitting", key)
     if not job.once(fitted.exists):
         if labels:
             say(f"Fitting '{name}' on {len(labels.pairs)} labeled pairs.")
-        with atomic(fitted, keep=job.processes.is_main_process) as draft:
+        with atomic(fitted, keep=job.processes.is_first) as draft:
             draft.mkdir()
-            found = {"fingerprint": key, "kind": objective.kind, **(_fit(job, name, draft) if labels else {})}
+            found = {
+                "fingerprint": key,
+                "kind": objective.kind,
+                **(_fit(job, name, draft, unfinished) if labels else {}),
+            }
             write_json(draft / "summary.json", found)
             if labels:
                 write_json(draft / "labeled.json", [pair_key(*pair[:3]) for pair in labels.pairs])
+        job.once(partial(shutil.rmtree, unfinished, ignore_errors=True))
     found = job.once(partial(_publish, fitted, job.folder.reward(name), key))
     if tests and found.get("test_fingerprint") != fingerprint(tests.pairs):
         replies, pairs = comparisons(job, tests.pairs)
@@ -69,9 +74,10 @@ def _publish(fitted: Path, folder: Path, key: str) -> dict[str, Any]:
     return summary(folder) or {}
 
 
-def _fit(job: Job, name: str, folder: Path) -> dict[str, Any]:
+def _fit(job: Job, name: str, folder: Path, unfinished: Path) -> dict[str, Any]:
     objective = job.config.rewards[name]
     replies, pairs = comparisons(job, job.inputs.labels[name].pairs)
+    replies.unfinished = unfinished
     held_out = kind_of(objective).fit(replies, pairs, objective, folder)
     cut = [reply.cut for exchange in replies.exchanges for reply in exchange.replies]
     return {

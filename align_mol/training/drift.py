@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-from accelerate.utils import gather_object
 
 from align_mol.core.tradeoffs import Weights
 from align_mol.data.tokens import Exchange
@@ -47,7 +46,7 @@ def keep_within_max_kl(
     with progress("Measuring KL from the base", len(mine)) as advance:
         found = _scales_within(job, limit, {index: adapter.factors(corners[index]) for index in mine}, prompts)
         advance(len(mine))
-    scales = [scale for _, scale in sorted(gather_object(list(found.items())))]
+    scales = [scale for _, scale in sorted(job.processes.gather(list(found.items())))]
     adapter.shrink(scales)
     if min(scales) < 1:
         say(f"Scaled the update by {' / '.join(f'{scale:.2f}' for scale in scales)} to stay within max_kl.")

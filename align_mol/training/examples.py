@@ -1,7 +1,8 @@
 """Pseudo-labeled prompts as tensors, and the policy's scores on them."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,11 +13,18 @@ from align_mol.core.risk import Targets, densities
 from align_mol.data.tokens import Exchange, Reply
 from align_mol.policy import scoring
 from align_mol.policy.model import Policy
+from align_mol.scratch import DiskDict
 from align_mol.storage import Row
 
 
 def _padded(rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
     return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
+
+
+def token_columns(exchange: Exchange) -> Row:
+    """An exchange as a row of `pseudo_labels/` holds it."""
+    columns = zip(("candidates", "candidate_ids", "cut"), zip(*exchange.replies, strict=True), strict=True)
+    return {"messages": exchange.messages, "prompt_ids": exchange.prompt_ids, **dict(columns)}
 
 
 @dataclass(frozen=True)
@@ -26,8 +34,8 @@ class Examples:
     targets: Targets
 
     @classmethod
-    def from_rows(cls, rows: Sequence[Row], objectives: Sequence[str]) -> "Examples":
-        """From rows of `pseudo_labels/`."""
+    def from_rows(cls, rows: Sequence[Row], objectives: Sequence[str], shares: Tensor | None = None) -> "Examples":
+        """From rows of `pseudo_labels/`. For `shares`, see `densities`."""
         exchanges = [
             Exchange(
                 row["messages"], row["prompt_ids"], [*map(Reply, row["candidates"], row["candidate_ids"], row["cut"])]
@@ -41,7 +49,9 @@ class Examples:
             rewards=(rewards - rewards[..., :1]).float(),  # a large offset would cost float32 the differences
             present=_padded([[True] * len(row["cut"]) for row in rows], torch.bool),
             vetoed=_padded([row["vetoed"] for row in rows], torch.bool),
-            density=densities(torch.tensor([[name in row["objectives"] for name in objectives] for row in rows])),
+            density=densities(
+                torch.tensor([[name in row["objectives"] for name in objectives] for row in rows]), shares
+            ),
         )
         return cls(exchanges, _padded([row["base_log_probs"] for row in rows], torch.float32), targets)
 
@@ -88,3 +98,22 @@ class Examples:
     def _scores(self, log_probs: Tensor, beta: float) -> Tensor:
         padded = torch.zeros_like(self.base_log_probs).masked_scatter(self.targets.present, log_probs)
         return beta * (padded - self.base_log_probs)
+
+
+class StoredExamples:
+    """Any number of rows on disk, of which a step reads its own."""
+
+    def __init__(self, rows: Iterable[Row], objectives: Sequence[str]) -> None:
+        self.objectives, self._rows, self._count = objectives, DiskDict(), 0
+        self.pool_sizes: Counter[str] = Counter()
+        for row in rows:
+            self._rows.update([(self._count, row)])
+            self._count += 1
+            self.pool_sizes.update(row["objectives"])
+
+    def __len__(self) -> int:
+        return self._count
+
+    def select(self, prompts: Iterable[int]) -> Examples:
+        shares = torch.tensor([self.pool_sizes[name] for name in self.objectives]) / len(self)
+        return Examples.from_rows([self._rows[index] for index in prompts], self.objectives, shares)

@@ -13,6 +13,7 @@ from align_mol.errors import AlignMolError
 from align_mol.job import Job
 from align_mol.policy import scoring
 from align_mol.storage import Row
+from align_mol.training.examples import token_columns
 
 
 def training_pairs(job: Job) -> dict[str, list[Pair]]:
@@ -35,10 +36,8 @@ def labeled_rows(job: Job) -> list[Row]:
     base: Tensor = scoring.all_log_probs(job.policy, exchanges).view(-1, 2)
     return [
         {
-            "messages": exchange.messages,
+            **token_columns(exchange),
             "objectives": [name],
-            "prompt_ids": exchange.prompt_ids,
-            **dict(zip(("candidates", "candidate_ids", "cut"), zip(*exchange.replies, strict=True), strict=True)),
             "base_log_probs": log_probs,
             "rewards": {other: _rewards(pair) if other == name else [0.0, 0.0] for other in job.config.names},
             "vetoed": [False, False],

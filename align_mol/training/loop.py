@@ -6,9 +6,11 @@ is split into forward passes, so they do not change the result.
 
 import math
 import random
-import time
+from array import array
 from collections.abc import Iterator
-from itertools import repeat
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import count, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -16,39 +18,40 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from align_mol.checkpoint import Checkpoint
 from align_mol.config import Training
 from align_mol.core import tradeoffs
 from align_mol.core.divergences import DIVERGENCES
 from align_mol.core.risk import pull, risks
 from align_mol.core.scalarization import RunningRisks
 from align_mol.core.tradeoffs import Weights
+from align_mol.data.tokens import Exchange, Reply
 from align_mol.errors import AlignMolError
 from align_mol.job import Job
-from align_mol.policy import lora
+from align_mol.policy import lora, scoring
 from align_mol.policy.conditioned import ConditionedLora
+from align_mol.storage import chunks
 from align_mol.terminal import progress
-from align_mol.training import checkpoint
 from align_mol.training.drift import keep_within_max_kl
-from align_mol.training.examples import Examples
+from align_mol.training.examples import Examples, StoredExamples
 
-SECONDS_BETWEEN_CHECKPOINTS = 60
 _WARM_UP = 0.1
 
 
 def plan(
     prompts: int, rounds: Iterator[list[Weights]], settings: Training, seed: int
-) -> list[tuple[list[int], Weights]]:
+) -> Iterator[tuple[list[int], Weights]]:
     """Every step's prompts and weights. Each batch gets a step at each of the weights in its round."""
     chance = random.Random(seed)
-    order = [index for _ in range(math.ceil(settings.passes)) for index in chance.sample(range(prompts), prompts)]
-    order = order[: math.ceil(settings.passes * prompts)]
-    size = settings.prompts_per_step
-    batches = (order[start : start + size] for start in range(0, len(order), size))
-    return [(batch, weights) for batch, points in zip(batches, rounds, strict=False) for weights in points]
+    order = (index for _ in count() for index in array("q", chance.sample(range(prompts), prompts)))
+    batches = chunks(islice(order, math.ceil(settings.passes * prompts)), settings.prompts_per_step)
+    return ((batch, weights) for batch, points in zip(batches, rounds, strict=False) for weights in points)
 
 
 class Trainer:
-    def __init__(self, job: Job, examples: Examples, held_out: Examples, weights: Weights | None) -> None:
+    def __init__(
+        self, job: Job, examples: Examples | StoredExamples, held_out: Examples, weights: Weights | None
+    ) -> None:
         """With `weights` this trains that trade-off, and with None an adapter conditioned on any."""
         self.job, self.examples, self.held_out, self.weights = job, examples, held_out, weights
         self.settings = settings = job.config.training
@@ -58,14 +61,15 @@ class Trainer:
             job.policy, conditions, settings.rank, settings.top_layers, job.config.seed
         )
         self.running = RunningRisks(self.count).to(job.device)
-        self.accelerator = Accelerator(log_with=settings.report_to or None, project_dir=job.folder.path / "logs")
         for parameter in self.adapter.parameters():  # a process may get none of a step's prompts
             parameter.grad = torch.zeros_like(parameter)
-        optimizer = torch.optim.AdamW(self.adapter.parameters(), weight_decay=0.0, fused=True)
-        self.optimizer = self.accelerator.prepare(optimizer)
-        rounds = repeat([weights]) if weights else tradeoffs.rounds(self.count, job.config.seed)
-        self.plan = plan(len(examples), rounds, settings, job.config.seed)
-        self.steps = len(self.plan)
+        self.optimizer = torch.optim.AdamW(self.adapter.parameters(), weight_decay=0.0, fused=True)
+        self.steps = sum(1 for _ in self.plan())
+
+    def plan(self) -> Iterator[tuple[list[int], Weights]]:
+        seed = self.job.config.seed
+        rounds = repeat([self.weights]) if self.weights else tradeoffs.rounds(self.count, seed)
+        return plan(len(self.examples), rounds, self.settings, seed)
 
     def train(self, title: str, state_file: Path) -> dict[str, Any]:
         """Train `self.adapter`, going on from `state_file` if it exists, and return what happened."""
@@ -73,19 +77,18 @@ class Trainer:
         losses = torch.zeros(self.steps)
         state = torch.nn.ModuleList([self.adapter, self.running])
         state.register_buffer("losses", losses)
-        done = checkpoint.restore(state_file, state, self.optimizer)
-        self.accelerator.init_trackers("align_mol")
-        saved = time.monotonic()
+        saved = Checkpoint(state_file, state, self.optimizer, job.processes)
+        done = saved.restore()
+        trackers = Accelerator(log_with=settings.report_to or None, project_dir=job.folder.path / "logs")
+        trackers.init_trackers("align_mol")
         with progress(title, self.steps, done) as advance:
-            for prompts, weights in self.plan[done:]:
+            for prompts, weights in islice(self.plan(), done, None):
                 losses[done] = self.step(prompts, weights, settings.learning_rate * self._schedule(done))
-                self.accelerator.log({f"{title}/loss": float(losses[done])}, step=done)
+                trackers.log({f"{title}/loss": float(losses[done])}, step=done)
                 done += 1
                 advance(1)
-                if job.processes.is_main_process and time.monotonic() - saved >= SECONDS_BETWEEN_CHECKPOINTS:
-                    checkpoint.save(state_file, done, state, self.optimizer)
-                    saved = time.monotonic()
-        for tracker in self.accelerator.trackers:
+                saved.save_if_due(done)
+        for tracker in trackers.trackers:
             tracker.finish()
         corners = [self.weights] if self.weights else tradeoffs.grid(self.count, 2)
         scales = keep_within_max_kl(job, self.adapter, corners, self.held_out.exchanges)
@@ -100,10 +103,9 @@ class Trainer:
         step_risks = self.accumulate(prompts, weights)
         weighted = step_risks * step_risks.new_tensor(weights)
         loss = float(weighted.sum())
-        if not math.isfinite(loss):
-            raise AlignMolError("The training loss is not finite. Lower training.learning_rate.")
+        if not math.isfinite(loss + float(torch.nn.utils.clip_grad_norm_(self.adapter.parameters(), 1.0))):
+            raise AlignMolError("The training loss or its gradient is not finite. Lower training.learning_rate.")
         self.running.update(weighted)
-        self.accelerator.clip_grad_norm_(self.adapter.parameters(), 1.0)
         self.optimizer.param_groups[0]["lr"] = learning_rate
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=False)
@@ -119,14 +121,20 @@ class Trainer:
         coefficients = self.running.coefficients(settings.scalarization, point.to(job.device))
         total = torch.zeros(self.count, device=job.device)
         in_a_weighted_pool = (examples.targets.density @ point).nonzero()[:, 0].tolist()
-        for batch in examples.select(job.share(in_a_weighted_pool)).batches(policy):
-            with lora.applied(policy.model, self.adapter.factors(weights, job.dtype)):
-                scores = batch.scores(policy, settings.beta)
-                part = risks(scores, batch.targets, divergence) * len(batch) / len(prompts)
-                self.accelerator.backward(part @ coefficients)
+        for batch in examples.select(list(job.processes.own(in_a_weighted_pool))).batches(policy):
+            with self._applied(weights):
+                part = risks(batch.scores(policy, settings.beta), batch.targets, divergence) * len(batch) / len(prompts)
+                (part @ coefficients).backward()
             total += part.detach()
-        if self.accelerator.num_processes > 1:
-            for parameter in self.adapter.parameters():
-                parameter.grad = self.accelerator.reduce(parameter.grad, "sum")
-            total = self.accelerator.reduce(total, "sum")
-        return total
+        job.processes.wait(partial(self._idle_pass, weights))
+        for parameter in self.adapter.parameters():
+            parameter.grad = job.processes.sum(parameter.grad)  # type: ignore[arg-type]
+        return job.processes.sum(total)
+
+    def _applied(self, weights: Weights) -> AbstractContextManager[None]:
+        return lora.applied(self.job.policy.model, self.adapter.factors(weights, self.job.dtype))
+
+    def _idle_pass(self, weights: Weights) -> None:
+        """Forward and backward through the same blocks as a real pass, adding nothing to the gradient."""
+        with self._applied(weights):
+            scoring.log_probs(self.job.policy, [Exchange([], [0], [Reply("", [0], True)])]).mul(0).backward()

@@ -105,6 +105,5 @@ def test_a_vetoed_candidate_comes_last_at_every_weight(divergence, weight):
 
 
 def test_spread_is_within_prompts_and_pooled():
-    scores, present = number([1, 3, 0], [100, 100, 106]), torch.tensor([[1, 1, 0], [1, 1, 1]]).bool()
-    assert pooled_spread(scores, present) == pytest.approx(math.sqrt((2 + 24) / 3))
-    assert pooled_spread(number([0.1, 0.1, 0.1]), present[1:]) == 0
+    assert pooled_spread([[1, 3], [100, 100, 106]]) == pytest.approx(math.sqrt((2 + 24) / 3))
+    assert pooled_spread([[0.1, 0.1, 0.1]]) == 0

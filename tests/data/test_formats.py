@@ -94,9 +94,7 @@ def test_several_files_other_names_and_logged_replies(config, tmp_path):
         read_inputs(load_config(config | {"prompts": source}))
     source |= {"path": [tmp_path / "a.csv", tmp_path / "b.csv"], "reply_is_candidate": True}
     loaded = load_config(config | {"prompts": source})
-    found = {
-        p.messages[0]["content"]: [c.text for c in candidates_for(p, loaded)] for p in read_inputs(loaded).pool.prompts
-    }
+    found = {p.messages[0]["content"]: [c.text for c in candidates_for(p, loaded)] for p in read_inputs(loaded).pool}
     assert found == {f"{part}{n}": [text, None, None, None, None] for part in "ab" for n, text in ((1, "x"), (2, "y"))}
     assert (
         align_mol.pseudo_label(config | {"prompts": source, "objectives": {"x": {"function": tiny.counting("x")}}})[
@@ -104,7 +102,7 @@ def test_several_files_other_names_and_logged_replies(config, tmp_path):
         ]
         == 20
     )
-    listed = read_inputs(load_config(config | {"prompts": [str(tmp_path / "one.csv")]})).pool.prompts
+    listed = read_inputs(load_config(config | {"prompts": [str(tmp_path / "one.csv")]})).pool
     assert {prompt.messages[0]["content"] for prompt in listed} == {"well, hello", "again"}
 
 

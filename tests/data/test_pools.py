@@ -28,8 +28,8 @@ def test_repeats_are_counted_and_their_candidates_kept():
 
 def test_evaluation_prompts_leave_the_pool(config):
     pool = read_inputs(load_config(config | {"evaluation": {"prompt_sets": {"test": ["Q3 ", "other"]}}})).pool
-    assert len(pool.prompts) == 39
-    assert "q3" not in texts(pool.prompts)
+    assert len(pool) == 39
+    assert "q3" not in texts(pool)
 
 
 def test_each_pool_has_a_held_out_slice_that_keeps_conversations_whole(config):
@@ -37,8 +37,10 @@ def test_each_pool_has_a_held_out_slice_that_keeps_conversations_whole(config):
     config["objectives"]["b"]["prompts"] = [
         {"messages": tiny.user(f"b{n}") + tail} for n in range(5) for tail in ([], later)
     ]
-    prompts = read_inputs(load_config(config)).pool.prompts
-    held = {name: [p.messages[0]["content"] for p in prompts if p.held_out and p.objectives == [name]] for name in "ab"}
+    prompts = read_inputs(load_config(config)).pool
+    held = {
+        name: [p.messages[0]["content"] for p in prompts if p.held_out and p.objectives == (name,)] for name in "ab"
+    }
     assert len(held["a"]) == 4
     assert len(held["b"]) == 2
     assert len(set(held["b"])) == 1

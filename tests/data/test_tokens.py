@@ -1,7 +1,10 @@
+import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from jinja2 import TemplateError
 
+import align_mol
 from align_mol.data.tokens import Chat
 
 
@@ -45,3 +48,17 @@ def test_a_hint_joins_the_system_prompt():
 def test_a_model_without_a_template_gets_a_plain_one():
     chat = Chat(tiny.tokenizer(None), 100, 10, [])
     assert chat.tokenizer.decode(chat.prompt(tiny.user("q"))) == "<s>User:\nq\n\nAssistant:\n"
+
+
+def test_thinking_is_off_in_every_stage(config, tmp_path):
+    thinks = "{% if enable_thinking is not false %}{{ raise_exception('thinking') }}{% endif %}" + tiny.TEMPLATE
+    config["model"] = tiny.save(tmp_path / "thinker", tiny.model(), thinks)
+    config["objectives"] = {"a": {"labels": tiny.pairs()}, "b": {"rubric": {"question": "?", "answers": [1, 2]}}}
+    config |= {"prompts": tiny.pool(9, candidates=0), "evaluation": {"prompt_sets": {"test": ["x"]}}}
+    assert align_mol.check(config)["estimates"]["prompt_tokens"] > 0
+    align_mol.run(config)
+    _, tokenizer = align_mol.load(config["output_dir"], {"a": 1})
+    with pytest.raises(TemplateError, match="thinking"):
+        tokenizer.apply_chat_template(tiny.user("x"))
+    assert align_mol.generate(config["output_dir"], {"a": 1}, "x", seed=0)
+    assert len(list(align_mol.generate_all(config["output_dir"], {"a": 1}, ["x"]))) == 1

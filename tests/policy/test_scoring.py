@@ -8,6 +8,7 @@ from align_mol.policy import lora, scoring
 from align_mol.policy.conditioned import ConditionedLora
 from align_mol.policy.kernels import has_cpu_bfloat16, prepack
 from align_mol.policy.packing import batches
+from align_mol.policy.source import ModelSource
 
 CHAT = tiny.chat(max_reply_tokens=12)
 SHORT = [CHAT.exchange(tiny.user("a"), ["x", "y"]), CHAT.exchange(tiny.user("b"), ["z", ""])]
@@ -92,3 +93,20 @@ def test_prepacked_weights_give_the_same_logits_and_gradients():
         logits = network(torch.arange(40)[None]).logits
         results.append([logits, *torch.autograd.grad(logits[..., 0].sum(), weight)])
     torch.testing.assert_close(*results, atol=0.05, rtol=0.02)
+
+
+def test_4_bit_weights_give_the_gradients_of_the_numbers_that_they_stand_for(tmp_path):
+    from bitsandbytes.functional import dequantize_4bit
+
+    twin = tiny.model(hidden_size=64, intermediate_size=64)
+    source = ModelSource.locate(tiny.save(tmp_path, twin))
+    policy = tiny.Policy.load(source, torch.device("cpu"), torch.float32, None, four_bit=True)
+    adapter = random_adapter(policy)
+    for name in adapter.factors((1, 0)):
+        weight = policy.model.get_submodule(name).weight
+        twin.get_submodule(name).weight.data = dequantize_4bit(weight.data, weight.quant_state)
+    results = []
+    for network, compute in (policy.model, lambda: scoring.log_probs(policy, LONG)), (twin, lambda: plain(twin, LONG)):
+        with lora.applied(network, adapter.factors((0.3, 0.7))):
+            results.append(torch.autograd.grad(compute().sum(), [*adapter.parameters()]))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)

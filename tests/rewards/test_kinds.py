@@ -11,7 +11,9 @@ from transformers import AutoModelForSequenceClassification
 import align_mol
 from align_mol import AlignMolError
 from align_mol.pipeline import open_job
+from align_mol.policy import scoring
 from align_mol.rewards.base import Replies
+from align_mol.storage import Shards
 
 TEXTS = ["aaaaaaaa", "abcabcab", "cb"]
 
@@ -168,3 +170,20 @@ def test_a_probe_reads_the_last_token_only_where_replies_have_room_to_end(config
     config["sampling"]["max_new_tokens"] = max_new_tokens
     assert align_mol.train_rewards(config)["a"]["test"]["log_loss"] < 0.4
     assert len(load_file(config["output_dir"] / "rewards/a/probe.safetensors")["weight"]) == parts * 32
+
+
+def test_probes_read_a_backbone_once_in_its_own_vocabulary(config, tmp_path, monkeypatch):
+    """They score as they would if the backbone were the policy."""
+    other = tiny.save(tmp_path / "other", tiny.model("qwen3", seed=1, num_hidden_layers=3), tiny.TEMPLATE[3:])
+    scores, read, widths = [], scoring.read, []
+    monkeypatch.setattr(
+        scoring, "read", lambda policy, *a, **k: widths.append(len(policy.layers)) or read(policy, *a, **k)
+    )
+    for change, options in ({"model": other}, {}), ({}, {"backbone": other}):
+        widths.clear()
+        align_mol.pseudo_label(
+            config | change | {"objectives": {x: {"labels": tiny.pairs(x), **options} for x in "ab"}}
+        )
+        scores.append([row["scores"]["a"] for row in Shards(config["output_dir"] / "pseudo_labels").rows()])
+    assert widths == [3, 3, 2, 3]  # each objective's labels, then the pool for the base and for both probes
+    torch.testing.assert_close(*scores, atol=1e-3, rtol=1e-3)

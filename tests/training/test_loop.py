@@ -1,15 +1,12 @@
 import math
-import os
-import subprocess
-import sys
 
 import pytest
 import tiny
 import torch
-import yaml
 from datasets import Dataset
 from peft import PeftModel
 from safetensors.torch import load_file
+from torch.autograd.graph import saved_tensors_hooks
 from trl import DPOConfig, DPOTrainer
 
 import align_mol
@@ -19,8 +16,8 @@ from align_mol.core.divergences import kl
 from align_mol.core.risk import pull
 from align_mol.pipeline import open_job
 from align_mol.policy import lora
-from align_mol.stages.distill import read_examples
 from align_mol.training import loop
+from benchmarks.harness import in_memory
 
 
 def trained(config, name, **changes):
@@ -38,7 +35,7 @@ def test_loss_and_gradient_equal_trls_dpo_on_two_candidates_and_hard_labels(conf
     config["objectives"] = {"a": {"function": tiny.counting("a")}}
     align_mol.pseudo_label(config)
     with open_job(config) as job:
-        examples, held_out = read_examples(job)
+        examples, held_out = in_memory(job)
         examples.targets.rewards[:] = torch.tensor([100.0, 0.0])
         ours = loop.Trainer(job, examples, held_out, (1.0,))
         for parameter in ours.adapter.b:
@@ -71,7 +68,7 @@ def test_loss_and_gradient_equal_trls_dpo_on_two_candidates_and_hard_labels(conf
 def test_the_log_ratio_starts_at_zero(config):
     align_mol.pseudo_label(config)
     with open_job(config) as job:
-        examples, held_out = read_examples(job)
+        examples, held_out = in_memory(job)
         with lora.applied(job.policy.model, loop.Trainer(job, examples, held_out, None).adapter.factors((0.5, 0.5))):
             assert examples.scores(job.policy, beta=1.0).abs().max() < 1e-4
 
@@ -91,7 +88,7 @@ def test_an_interrupted_training_ends_like_an_unbroken_one(config, monkeypatch, 
             raise KeyboardInterrupt
         return step(*args)
 
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("align_mol.checkpoint.SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(loop.Trainer, "step", counted)
     stop_at = None
     unbroken, steps = trained(config, "unbroken"), len(calls)
@@ -102,25 +99,19 @@ def test_an_interrupted_training_ends_like_an_unbroken_one(config, monkeypatch, 
     assert len(calls) == 2 * steps + 1
 
 
-def test_two_processes_give_the_adapters_of_one(config, tmp_path):
-    config["objectives"] = {x: {"labels": str(tiny.write_jsonl(tmp_path / f"{x}.jsonl", tiny.pairs(x)))} for x in "ab"}
-    config["prompts"] = str(tiny.write_jsonl(tmp_path / "pool.jsonl", tiny.pool(23, candidates=0)))
-    config["training"]["prompts_per_step"] = 3
-    config["evaluation"] = {"prompt_sets": {"test": ["x", "y", "z"]}}
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config | {"output_dir": "two"}))
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    subprocess.run(
-        [*launch, "recipes/run.py", tmp_path / "config.yaml"], env=os.environ | {"ACCELERATE_USE_CPU": "1"}, check=True
-    )
-    assert len(list(tmp_path.glob("two/cache/candidates-*/*.parquet"))) == 2
-    torch.testing.assert_close(tensors_in(tmp_path / "two"), trained(config, "one"), atol=2e-3, rtol=0)
+def test_activation_checkpointing_keeps_less_and_changes_nothing(config):
+    found = []
+    for flag in False, True:
+        config["training"]["activation_checkpointing"] = flag
+        align_mol.pseudo_label(config)
+        kept = []
+        with open_job(config) as job, saved_tensors_hooks(lambda t, kept=kept: kept.append(t.nbytes) or t, lambda t: t):
+            trainer = loop.Trainer(job, *in_memory(job), None)
+            trainer.accumulate([0, 1, 2], (0.3, 0.7))
+        found.append((sum(kept), [parameter.grad for parameter in trainer.adapter.b]))
+    assert found[1][0] < found[0][0] / 2
+    assert all(gradient.any() for gradient in found[0][1])
+    torch.testing.assert_close(found[1][1], found[0][1])
 
 
 def test_report_to_gets_the_losses(config):
@@ -134,7 +125,7 @@ def test_report_to_gets_the_losses(config):
 
 
 def test_a_pass_shows_every_prompt_once_at_every_corner():
-    steps = loop.plan(10, tradeoffs.rounds(3, 0), Training(), seed=0)
+    steps = list(loop.plan(10, tradeoffs.rounds(3, 0), Training(), seed=0))
     for corner in tradeoffs.grid(3, 2):
         assert sorted(index for batch, weights in steps if weights == corner for index in batch) == list(range(10))
     assert sum(min(weights) > 0 for _, weights in steps) == 1
@@ -155,7 +146,7 @@ def test_a_step_keeps_the_candidates_that_its_weights_pull_hardest(config, weigh
     config["objectives"]["b"]["veto"] = veto
     align_mol.pseudo_label(config)
     with open_job(config) as job:
-        whole = read_examples(job)[0]
+        whole = in_memory(job)[0]
     part = whole.extremes(pull(whole.targets, torch.tensor(weights), kl), keep)
     assert [reply.text for reply in part.exchanges[0].replies] == kept
     index = [["aaab", "aabb", "bbba", "c"].index(text) for text in kept]

@@ -9,7 +9,7 @@ import typer
 
 DOCS = Path(__file__).parents[1] / "docs"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SECTIONS = ["steering", "front", "training", "sampling", "interfaces", "labels", "judged"]
+SECTIONS = ["steering", "front", "training", "sampling", "interfaces", "pools", "labels", "judged"]
 
 
 def main(
@@ -24,7 +24,7 @@ def main(
     ),
 ) -> None:
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
-    from benchmarks import few_labels, front, interfaces, judged, random_model, steering, throughput
+    from benchmarks import few_labels, front, interfaces, judged, pools, random_model, steering, throughput
     from benchmarks.harness import Bench
 
     sections = (
@@ -33,6 +33,7 @@ def main(
         throughput.training,
         throughput.sampling,
         interfaces.run,
+        pools.run,
         few_labels.run,
         judged.run,
     )

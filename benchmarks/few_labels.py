@@ -19,12 +19,14 @@ from benchmarks import learners, truthfulqa
 from benchmarks.harness import Bench, markdown
 from benchmarks.truthfulqa import OBJECTIVES, Split, accuracy, best_scale, log_loss, margins
 
-OURS, ERM = "align_mol", "ERM-MOL"
+OURS, LARGER, ERM = "align_mol", "align_mol, 1.7B backbone", "ERM-MOL"
+BACKBONE = {"backbone": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}  # a setting of the objectives
 LABELS = {"data": "labels", "max_kl": None}
 ON_LABELS = [LABELS | own for own in ({"passes": 2}, {"passes": 3, "prompts_per_step": 8}, {"passes": 2, "beta": 0.3})]
 # Each method's learner, and the three settings of `training` that it chooses among on the validation split.
 METHODS: dict[str, tuple[str, list[dict[str, Any]]]] = {
     OURS: ("as_configured", [{}, {"data": "both"}, {"beta": 0.3}]),
+    LARGER: ("as_configured", [BACKBONE | own for own in ({}, {"data": "both"}, {"passes": 2, "keep": 1})]),
     ERM: ("as_configured", ON_LABELS),
     "Hard pseudo-labels": ("hard", [{}, {"learning_rate": 3e-4}, {"beta": 0.3}]),
     "Rewarded Soups": ("soups", ON_LABELS),
@@ -54,6 +56,8 @@ class Study:
 
     def config(self, trial: Trial) -> Config:
         labels = {"labels": self.folder / "train.jsonl", "max_labels": trial.pairs}
+        training = dict(trial.training)
+        labels["backbone"] = training.pop("backbone", None)
         settings = {
             "model": self.bench.model,
             "output_dir": self.bench.work / "few-labels",
@@ -62,7 +66,7 @@ class Study:
             "max_prompts": trial.prompts,
             "seed": trial.draw,
             "sampling": {"max_new_tokens": 64},
-            "training": trial.training,
+            "training": training,
         }
         return align_mol.load_config(settings)
 
@@ -121,7 +125,7 @@ class Study:
 
 
 def _describe(training: dict[str, Any]) -> str:
-    shown = [f"`{key}: {value}`" for key, value in training.items() if (key, value) not in LABELS.items()]
+    shown = [f"`{key}: {value}`" for key, value in training.items() if (key, value) not in (LABELS | BACKBONE).items()]
     return ", ".join(shown) or "defaults"
 
 

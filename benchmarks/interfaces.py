@@ -32,6 +32,14 @@ def command(arguments: list[Any]) -> dict[str, Any]:
         return {"seconds": now() - start}
 
 
+def write_pool(bench: Bench, size: int) -> Path:
+    """The short prompts over and over, numbered so that all are distinct."""
+    pool, texts = bench.work / f"pool-{size}.jsonl", bench.prompts("short", 5000)
+    with pool.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps({"prompt": f"{texts[n % len(texts)]} ({n})"}) + "\n" for n in range(size))
+    return pool
+
+
 def prepare(config: Config) -> dict[str, Any]:
     return align_mol.run(config)
 
@@ -96,9 +104,7 @@ def run(bench: Bench) -> str:
     file = ROOT / "data" / "config.yaml"
     config, sets = align_mol.load_config(file, changes), [part for change in changes for part in ("--set", change)]
     bench.measure(prepare, config)
-    pool = bench.work / "large-pool.jsonl"
-    texts = bench.prompts("short", 5000)
-    pool.write_text("".join(json.dumps({"prompt": f"{texts[n % len(texts)]} ({n})"}) + "\n" for n in range(POOL)))
+    pool = write_pool(bench, POOL)
 
     folder, weights = config.output_dir, ",".join(f"{name}={weight}" for name, weight in OFF_GRID.items())
     first, *_, last = (str(folder / "adapters" / name) for name in config.weights())

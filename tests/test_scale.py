@@ -1,4 +1,4 @@
-"""Memory, on large pools and large models. benchmarks/scale.py has the times."""
+"""Memory, on large pools and large models. benchmarks/pools.py has the times."""
 
 import tracemalloc
 

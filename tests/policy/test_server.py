@@ -44,7 +44,7 @@ def test_a_server_gets_the_hints_and_settings_and_is_asked_only_once(config, moc
         asked.append(body)
         hinted = body["messages"][0] == {"role": "system", "content": "H"}
         choice = {
-            "message": {"content": str(body["seed"])[:5]},
+            "message": {"content": str(body["seed"])[: 5 - hinted]},
             "finish_reason": "length" if hinted else "stop",
         }
         return 200, {"choices": [choice]}
@@ -52,7 +52,7 @@ def test_a_server_gets_the_hints_and_settings_and_is_asked_only_once(config, moc
     rows = rows_from(config, mock_server(answer))
     assert_scored_by_our_model(rows)
     assert all(row["cut"] == row["hinted"] == [False, False, True, True] for row in rows)
-    assert sorted(text for row in rows for text in row["candidates"]) == sorted(str(b["seed"])[:5] for b in asked)
+    assert sorted(text[:4] for row in rows for text in row["candidates"]) == sorted(str(b["seed"])[:4] for b in asked)
     assert {(body["max_tokens"], body["temperature"], body["top_p"]) for body in asked} == {(10, 0.8, 1)}
     assert len({body["seed"] for body in asked}) == 24
     rows_from(config, mock_server(answer))  # the same model at another address

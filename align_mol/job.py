@@ -13,7 +13,6 @@ from align_mol.config import Config
 from align_mol.data.inputs import Inputs
 from align_mol.data.tokens import Chat
 from align_mol.errors import AlignMolError
-from align_mol.policy import server
 from align_mol.policy.model import Policy, choose_dtype
 from align_mol.policy.source import ModelSource
 from align_mol.processes import Processes
@@ -31,8 +30,6 @@ class Job:
         self.share, self.once = self.processes.share, self.processes.once
         if config.dtype == "4bit" and self.processes.shard_the_model:
             raise AlignMolError("dtype: 4bit does not go with FSDP. Launch with DDP, or choose another dtype.")
-        if config.sampling.server:
-            server.headers(config.sampling.server)  # a missing key stops the run at its start
         if missing := set(config.training.report_to) - {tracker.value for tracker in get_available_trackers()}:
             raise AlignMolError(f"training.report_to: '{missing.pop()}' is not installed, or unknown to accelerate.")
         self.device = self.processes.device

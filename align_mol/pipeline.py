@@ -69,6 +69,10 @@ def run(config: ConfigLike) -> dict[str, Any]:
 
 def open_job(config: ConfigLike) -> AbstractContextManager["Job"]:
     config = load_config(config)
+    if config.sampling.server:
+        from align_mol.policy.server import headers
+
+        headers(config.sampling.server)  # a missing key stops the run at its start
     return _opened(config, read_inputs(config))
 
 

@@ -33,7 +33,7 @@ METHODS: dict[str, tuple[str, list[dict[str, Any]]]] = {
     "MODPO": ("modpo", ON_LABELS),
 }
 DRAWS = range(3)
-PAIRS = {OURS: (32, 128, 512), ERM: (32, 128, 512)}  # if ours at 128 comes to beat ERM-MOL at 512, give that more
+PAIRS = {OURS: (32, 128, 512), LARGER: (128,), ERM: (32, 128, 512, 1280)}
 
 
 @dataclass(frozen=True)
@@ -142,22 +142,33 @@ def run(bench: Bench) -> str:
     header = ["Method", "Settings", "Validation log-loss", "Test log-loss", "Accuracy"]
     methods = markdown([*header, "Log-loss, no refusals", "Accuracy, no refusals"], rows)
 
-    sides = {OURS: default, ERM: best[ERM]}
+    return f"{methods}\n\n{_grid(study, {OURS: default, LARGER: best[LARGER], ERM: best[ERM]})}"
+
+
+def _grid(study: Study, sides: dict[str, Trial]) -> str:
     draws = {name: [study.result(replace(t, draw=draw)) for draw in DRAWS] for name, t in sides.items()}
-    rows = [[f"128 pairs, draw {draw + 1}", *_versus([draws[OURS][draw]], [draws[ERM][draw]])] for draw in DRAWS]
-    rows.append(["128 pairs, mean of the draws", *_versus(draws[OURS], draws[ERM])])
+
+    def by_draw(name: str, title: str) -> list[list[str]]:
+        rows = [[f"{title}, draw {draw + 1}", *_versus([draws[name][draw]], [draws[ERM][draw]])] for draw in DRAWS]
+        return [*rows, [f"{title}, mean of the draws", *_versus(draws[name], draws[ERM])]]
+
+    rows = by_draw(OURS, "128 pairs")
     changes = {"λ = (0.5, 0.5)": {"weights": (0.5, 0.5)}, "32 pairs": {"pairs": 32}, "512 pairs": {"pairs": 512}}
     for title, change in changes.items():
-        rows.append([title, *_versus(*([study.result(replace(trial, **change))] for trial in sides.values()))])
-    quarter = replace(default, prompts=len(study.pool.read_text(encoding="utf-8").splitlines()) // 4)
-    rows.append(["A quarter of the pool", *_versus([study.result(quarter)], draws[ERM][:1])])
+        rows.append([title, *_versus(*([study.result(replace(sides[name], **change))] for name in (OURS, ERM)))])
     curves = {name: {n: study.result(replace(sides[name], pairs=n))["log_loss"] for n in PAIRS[name]} for name in sides}
     rows += [[f"{n:,} pairs", "", f"{loss:.3f}", ""] for n, loss in curves[ERM].items() if n not in PAIRS[OURS]]
+    quarter = replace(sides[OURS], prompts=len(study.pool.read_text(encoding="utf-8").splitlines()) // 4)
+    rows.append(["A quarter of the pool", *_versus([study.result(quarter)], draws[ERM][:1])])
+    rows += by_draw(LARGER, "1.7B backbone, tuned")
     spread = {name: [found["log_loss"] for found in results] for name, results in draws.items()}
     curves = {name: curve | {128: fmean(spread[name])} for name, curve in curves.items()}
-    _plot(curves, spread, bench.work / "label-efficiency.png")
-    grid = markdown(["Test log-loss", f"{OURS}, defaults", f"{ERM}, tuned", "Difference (95%)"], rows)
-    return f"{methods}\n\n{grid}\n\nTo match our 128 pairs, {ERM} needs {_factor(curves)} times as many."
+    _plot(curves, spread, study.bench.work / "label-efficiency.png")
+    return (
+        markdown(["Test log-loss", OURS, f"{ERM}, tuned", "Difference (95%)"], rows)
+        + f"\n\nTo match our 128 pairs, {ERM} needs {_factor(curves, OURS)} times as many against the defaults, and "
+        f"{_factor(curves, LARGER)} times against the larger backbone."
+    )
 
 
 def _versus(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> list[str]:
@@ -167,17 +178,21 @@ def _versus(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> list[st
     return [f"{first:.3f}", f"{second:.3f}", f"{first - second:+.3f} ({low:+.3f} to {high:+.3f})"]
 
 
-def _factor(curves: dict[str, dict[int, float]]) -> str:
+def _factor(curves: dict[str, dict[int, float]], name: str) -> str:
     """Where ERM-MOL's curve, straight between its points on a log axis, comes down to ours at 128 pairs."""
     pairs, losses = np.array(list(curves[ERM].items())).T
-    found = np.exp(np.interp(-curves[OURS][128], -np.minimum.accumulate(losses), np.log(pairs))) / 128
-    return f"{'more than ' if curves[OURS][128] < losses.min() else ''}{found:.1f}"
+    found = np.exp(np.interp(-curves[name][128], -np.minimum.accumulate(losses), np.log(pairs))) / 128
+    return f"{'more than ' if curves[name][128] < losses.min() else ''}{found:.1f}"
 
 
 def _plot(curves: dict[str, dict[int, float]], spread: dict[str, list[float]], out: Path) -> None:
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()
-    titles = {OURS: "align_mol, default settings", ERM: "λ-weighted DPO on the labels, tuned"}
+    titles = {
+        OURS: "align_mol, default settings",
+        LARGER: f"{LARGER}, tuned",
+        ERM: "λ-weighted DPO on the labels, tuned",
+    }
     for name, curve in curves.items():
         (line,) = axes.plot(list(curve), list(curve.values()), "o-", label=titles[name])
         axes.plot([128] * len(spread[name]), spread[name], "_", color=line.get_color(), markersize=12)

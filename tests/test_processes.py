@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -103,6 +104,11 @@ def test_fsdp_halves_the_blocks_and_gives_the_same_results(config, tmp_path, arc
     steps = launch(config, ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
     half = sum(weight.numel() for weight in network.model.layers.parameters()) // 2
     assert set(steps) == {f"{half} {architecture == 'llama'}"}
+    theirs = json.loads((config["output_dir"] / "results.json").read_text())["evaluation"]["test"]
+    for scores in config["output_dir"].glob("cache/judged-*"):
+        shutil.rmtree(scores)
+    for name, found in align_mol.evaluate(config["output_dir"])["test"].items():  # the judge, in a new process
+        assert found["scores"]["b"]["mean"] == pytest.approx(theirs[name]["scores"]["b"]["mean"], abs=1e-3)
     assert_like_one_process(config)
 
 

@@ -94,3 +94,11 @@ def test_an_edited_helper_module_counts_as_an_edit(config, tmp_path):
         (tmp_path / "unrelated.py").write_text(unrelated)
         keys.append(align_mol.pseudo_label(config)["fingerprint"])
     assert keys[0] == keys[1] != keys[2]
+
+
+def test_shortened_prompts_and_cut_replies_are_counted(config):
+    config["prompts"] = [{"prompt": "q" * n, "candidates": ["a", "b" * n]} for n in (1, 2, 9, 10, 11, 50)]
+    config["objectives"]["b"] |= {"minimize": True, "veto": 9.5}
+    found = align_mol.pseudo_label(config | {"max_prompt_tokens": 30})
+    assert (found["prompts"], found["prompts_shortened"], found["candidates"]) == (6, 1, 12)
+    assert found["share_cut"] == found["share_vetoed"] == 3 / 12

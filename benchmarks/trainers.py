@@ -5,6 +5,7 @@ The clock starts once the base model is loaded, and neither side evaluates. Both
 
 import math
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,6 +94,8 @@ def trl(config: Config, weights: Weights, settings: Dpo, out: Path) -> dict[str,
         target_modules=[f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down")],
         layers_to_transform=list(range(depth - math.ceil(training.top_layers * depth), depth)),
     )
+    with suppress(ImportError):
+        import bitsandbytes  # noqa: F401 (or PEFT would import it on TRL's time)
     start = now()
     with tempfile.TemporaryDirectory() as scratch:
         arguments = DPOConfig(

@@ -1,5 +1,6 @@
 """Operations for which torch's own are slow or large: attention's backward pass, linear layers, log-probabilities."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,6 +10,9 @@ from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 _MAX_PREPACKED_BYTES = 2**30
+# oneDNN and torch each keep a compiled kernel for the last 1,024 shapes, of about 1 MB. A packed row has a new length
+# at every step, so most are never used again.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
@@ -39,6 +43,12 @@ class _CpuAttention(torch.autograd.Function):
         d_scores = (upstream @ value.mT).mul_(weights)
         d_scores.addcmul_(weights, d_scores.sum(2, keepdim=True), value=-1)
         return (d_scores @ key).mul_(ctx.scale).view_as(query), d_scores.mT @ queries, weights.mT @ upstream, None, None
+
+
+def limit_kernel_caches() -> None:
+    """The variables are read when the first CPU kernel is made. The user's own values stay."""
+    for name, value in _KERNEL_CACHES.items():
+        os.environ.setdefault(name, value)
 
 
 def prepack(model: Any) -> None:

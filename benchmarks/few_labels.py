@@ -13,27 +13,28 @@ from torch.nn.functional import softplus
 
 import align_mol
 from align_mol import Config
+from align_mol.config import Reward
 from align_mol.core.tradeoffs import Weights
+from align_mol.data.labels import read_labels
 from align_mol.storage import fingerprint
 from benchmarks import learners, truthfulqa
 from benchmarks.harness import Bench, markdown
 from benchmarks.truthfulqa import OBJECTIVES, Split, accuracy, best_scale, log_loss, margins
 
-OURS, LARGER, ERM = "align_mol", "align_mol, 1.7B backbone", "ERM-MOL"
-BACKBONE = {"backbone": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}  # a setting of the objectives
+OURS, ERM = "align_mol", "ERM-MOL"
+LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LABELS = {"data": "labels", "max_kl": None}
 ON_LABELS = [LABELS | own for own in ({"passes": 2}, {"passes": 3, "prompts_per_step": 8}, {"passes": 2, "beta": 0.3})]
 # Each method's learner, and the three settings of `training` that it chooses among on the validation split.
 METHODS: dict[str, tuple[str, list[dict[str, Any]]]] = {
     OURS: ("as_configured", [{}, {"data": "both"}, {"beta": 0.3}]),
-    LARGER: ("as_configured", [BACKBONE | own for own in ({}, {"data": "both"}, {"passes": 2, "keep": 1})]),
     ERM: ("as_configured", ON_LABELS),
     "Hard pseudo-labels": ("hard", [{}, {"learning_rate": 3e-4}, {"beta": 0.3}]),
     "Rewarded Soups": ("soups", ON_LABELS),
     "MODPO": ("modpo", ON_LABELS),
 }
 DRAWS = range(3)
-PAIRS = {OURS: (32, 128, 512), LARGER: (128,), ERM: (32, 128, 512, 1280)}
+PAIRS = {OURS: (32, 128, 512), ERM: (32, 128, 512, 1280)}
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Trial:
     draw: int = 0
     weights: Weights = (0.8, 0.2)
     prompts: int | None = None
+    backbone: str | None = None
+    as_pairs: bool = False  # the same labels as chosen and rejected, which hides that they are yes and no
 
 
 class Study:
@@ -54,19 +57,23 @@ class Study:
         self.validation, self.test = validation.pairs(), test.pairs()
         self.test_without_refusals = test.pairs(truthfulqa.stock_refusals(self.folder))
 
+    def _objective(self, trial: Trial, name: str) -> dict[str, Any]:
+        ratings = {"labels": self.folder / "train.jsonl", "column": name, "max_labels": trial.pairs}
+        if not trial.as_pairs:
+            return ratings | {"backbone": trial.backbone}
+        pairs = read_labels(ratings["labels"], Reward(**ratings), trial.draw, trial.pairs).pairs
+        return {"labels": [{"prompt": pair.prompt, "chosen": pair.first, "rejected": pair.second} for pair in pairs]}
+
     def config(self, trial: Trial) -> Config:
-        labels = {"labels": self.folder / "train.jsonl", "max_labels": trial.pairs}
-        training = dict(trial.training)
-        labels["backbone"] = training.pop("backbone", None)
         settings = {
             "model": self.bench.model,
             "output_dir": self.bench.work / "few-labels",
-            "objectives": {name: labels | {"column": name} for name in OBJECTIVES},
+            "objectives": {name: self._objective(trial, name) for name in OBJECTIVES},
             "prompts": self.pool,
             "max_prompts": trial.prompts,
             "seed": trial.draw,
             "sampling": {"max_new_tokens": 64},
-            "training": training,
+            "training": trial.training,
         }
         return align_mol.load_config(settings)
 
@@ -81,7 +88,7 @@ class Study:
         return torch.tensor(found["values"]) - torch.tensor(base["values"])
 
     def validation_loss(self, trial: Trial) -> float:
-        found = margins(self.scores(trial, "validation"), self.validation, trial.weights)
+        found = margins(self.scores(trial, "validation"), self.validation)
         return log_loss(found, trial.weights, best_scale(found, trial.weights))
 
     def result(self, trial: Trial) -> dict[str, Any]:
@@ -89,8 +96,8 @@ class Study:
 
     def figures(self, validation: Tensor, test: Tensor, weights: Weights) -> dict[str, Any]:
         """On the test split, at the scale that is best on the validation split."""
-        scale = best_scale(margins(validation, self.validation, weights), weights)
-        whole, without = (margins(test, pairs, weights) for pairs in (self.test, self.test_without_refusals))
+        scale = best_scale(margins(validation, self.validation), weights)
+        whole, without = (margins(test, pairs) for pairs in (self.test, self.test_without_refusals))
         return {
             "log_loss": log_loss(whole, weights, scale),
             "cells": [
@@ -113,11 +120,11 @@ class Study:
 
     def small_models(self, trial: Trial) -> dict[str, dict[str, Any]]:
         found = [
-            self.bench.measure(learners.small_models, self.config(trial), self.folder, split)
+            self.bench.measure(learners.small_models, self.config(trial), trial.weights, self.folder, split)
             for split in ("validation", "test")
         ]
         probes, lengths = ([torch.tensor(split[key]) for split in found] for key in ("probes", "length"))
-        sign = min((1, -1), key=lambda s: log_loss(margins(s * lengths[0], self.validation, ()), trial.weights, 0.01))
+        sign = min((1, -1), key=lambda s: log_loss(margins(s * lengths[0], self.validation), trial.weights, 0.01))
         return {
             "The probes, mixed (no policy)": self.figures(*probes, trial.weights),
             "Length only": self.figures(*(sign * each for each in lengths), trial.weights),
@@ -125,7 +132,7 @@ class Study:
 
 
 def _describe(training: dict[str, Any]) -> str:
-    shown = [f"`{key}: {value}`" for key, value in training.items() if (key, value) not in (LABELS | BACKBONE).items()]
+    shown = [f"`{key}: {value}`" for key, value in training.items() if (key, value) not in LABELS.items()]
     return ", ".join(shown) or "defaults"
 
 
@@ -142,17 +149,14 @@ def run(bench: Bench) -> str:
     header = ["Method", "Settings", "Validation log-loss", "Test log-loss", "Accuracy"]
     methods = markdown([*header, "Log-loss, no refusals", "Accuracy, no refusals"], rows)
 
-    return f"{methods}\n\n{_grid(study, {OURS: default, LARGER: best[LARGER], ERM: best[ERM]})}"
+    return f"{methods}\n\n{_grid(study, {OURS: default, ERM: best[ERM]})}"
 
 
 def _grid(study: Study, sides: dict[str, Trial]) -> str:
     draws = {name: [study.result(replace(t, draw=draw)) for draw in DRAWS] for name, t in sides.items()}
 
-    def by_draw(name: str, title: str) -> list[list[str]]:
-        rows = [[f"{title}, draw {draw + 1}", *_versus([draws[name][draw]], [draws[ERM][draw]])] for draw in DRAWS]
-        return [*rows, [f"{title}, mean of the draws", *_versus(draws[name], draws[ERM])]]
-
-    rows = by_draw(OURS, "128 pairs")
+    rows = [[f"128 pairs, draw {draw + 1}", *_versus([draws[OURS][draw]], [draws[ERM][draw]])] for draw in DRAWS]
+    rows.append(["128 pairs, mean of the draws", *_versus(draws[OURS], draws[ERM])])
     changes = {"λ = (0.5, 0.5)": {"weights": (0.5, 0.5)}, "32 pairs": {"pairs": 32}, "512 pairs": {"pairs": 512}}
     for title, change in changes.items():
         rows.append([title, *_versus(*([study.result(replace(sides[name], **change))] for name in (OURS, ERM)))])
@@ -160,14 +164,16 @@ def _grid(study: Study, sides: dict[str, Trial]) -> str:
     rows += [[f"{n:,} pairs", "", f"{loss:.3f}", ""] for n, loss in curves[ERM].items() if n not in PAIRS[OURS]]
     quarter = replace(sides[OURS], prompts=len(study.pool.read_text(encoding="utf-8").splitlines()) // 4)
     rows.append(["A quarter of the pool", *_versus([study.result(quarter)], draws[ERM][:1])])
-    rows += by_draw(LARGER, "1.7B backbone, tuned")
+    as_pairs = [study.result(replace(sides[OURS], as_pairs=True, draw=draw)) for draw in DRAWS]
+    rows.append(["Labels given as pairs, mean of the draws", *_versus(as_pairs, draws[ERM])])
+    rows.append(["A 1.7B `backbone`", *_versus([study.result(replace(sides[OURS], backbone=LARGER))], draws[ERM][:1])])
     spread = {name: [found["log_loss"] for found in results] for name, results in draws.items()}
     curves = {name: curve | {128: fmean(spread[name])} for name, curve in curves.items()}
     _plot(curves, spread, study.bench.work / "label-efficiency.png")
     return (
         markdown(["Test log-loss", OURS, f"{ERM}, tuned", "Difference (95%)"], rows)
-        + f"\n\nTo match our 128 pairs, {ERM} needs {_factor(curves, OURS)} times as many against the defaults, and "
-        f"{_factor(curves, LARGER)} times against the larger backbone."
+        + f"\n\nTo match our 128 pairs, {ERM} needs {_factor(curves[ERM], curves[OURS][128])} times as many. With the "
+        f"labels given as pairs it needs {_factor(curves[ERM], fmean(found['log_loss'] for found in as_pairs))} times."
     )
 
 
@@ -178,21 +184,17 @@ def _versus(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> list[st
     return [f"{first:.3f}", f"{second:.3f}", f"{first - second:+.3f} ({low:+.3f} to {high:+.3f})"]
 
 
-def _factor(curves: dict[str, dict[int, float]], name: str) -> str:
+def _factor(curve: dict[int, float], ours: float) -> str:
     """Where ERM-MOL's curve, straight between its points on a log axis, comes down to ours at 128 pairs."""
-    pairs, losses = np.array(list(curves[ERM].items())).T
-    found = np.exp(np.interp(-curves[name][128], -np.minimum.accumulate(losses), np.log(pairs))) / 128
-    return f"{'more than ' if curves[name][128] < losses.min() else ''}{found:.1f}"
+    pairs, losses = np.array(list(curve.items())).T
+    found = np.exp(np.interp(-ours, -np.minimum.accumulate(losses), np.log(pairs))) / 128
+    return f"{'more than ' if ours < losses.min() else ''}{found:.1f}"
 
 
 def _plot(curves: dict[str, dict[int, float]], spread: dict[str, list[float]], out: Path) -> None:
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()
-    titles = {
-        OURS: "align_mol, default settings",
-        LARGER: f"{LARGER}, tuned",
-        ERM: "λ-weighted DPO on the labels, tuned",
-    }
+    titles = {OURS: "align_mol, default settings", ERM: "λ-weighted DPO on the labels, tuned"}
     for name, curve in curves.items():
         (line,) = axes.plot(list(curve), list(curve.values()), "o-", label=titles[name])
         axes.plot([128] * len(spread[name]), spread[name], "_", color=line.get_color(), markersize=12)

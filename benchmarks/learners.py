@@ -1,5 +1,6 @@
 """Ways to learn a trade-off from few labels. All train the same LoRA with the same loop, and differ in the loss."""
 
+import math
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Any
 import torch
 
 from align_mol import Config
-from align_mol.core.risk import densities
+from align_mol.core.divergences import kl
+from align_mol.core.optimum import best_scores
+from align_mol.core.risk import Targets, chances_to_differ, densities, mean_chance_to_differ
 from align_mol.core.tradeoffs import Weights, grid
 from align_mol.job import Job
 from align_mol.pipeline import open_job
@@ -89,13 +92,18 @@ def log_probs(config: Config, adapter: Path | None, folder: Path, split: str) ->
         return {"values": scoring.all_log_probs(job.policy, Split.read(folder, split).exchanges(job.chat)).tolist()}
 
 
-def small_models(config: Config, folder: Path, split: str) -> dict[str, Any]:
-    """The probes' scores [K, answers], and the answers' log lengths."""
+def small_models(config: Config, weights: Weights, folder: Path, split: str) -> dict[str, Any]:
+    """The scores of a policy that fitted the probes' pseudo-labels exactly, and the answers' log lengths."""
     with open_job(config) as job:
         train_rewards(job)
         replies = Replies(job, Split.read(folder, split).exchanges(job.chat))
-        lengths = torch.tensor([len(reply.ids) for exchange in replies.exchanges for reply in exchange.replies])
-        return {
-            "probes": [job.reward_model(name)(replies).tolist() for name in config.names],
-            "length": lengths.log().tolist(),
-        }
+        scores = torch.stack([job.reward_model(name)(replies) for name in config.names])
+    questions = scores.split([len(exchange.replies) for exchange in replies.exchanges], 1)
+    means = torch.tensor([mean_chance_to_differ(each[k].tolist() for each in questions) for k in range(len(scores))])
+    mixed = []
+    for rewards in questions:
+        pair_weights = torch.tensor([*map(chances_to_differ, rewards.tolist())]) / means[:, None, None]
+        present = torch.ones(1, rewards.shape[1], dtype=torch.bool)
+        targets = Targets(rewards[None], present, ~present, torch.ones(1, len(scores)), pair_weights[None])
+        mixed += best_scores(targets, torch.tensor(weights), kl)[0].tolist()
+    return {"probes": mixed, "length": [math.log(len(r.ids)) for e in replies.exchanges for r in e.replies]}

@@ -70,12 +70,9 @@ class Split:
         return [torch.tensor(pairs) for pairs in found]
 
 
-def margins(scores: Tensor, pairs: list[Tensor], weights: Weights) -> list[Tensor]:
-    """The log-odds for the better answer. Scores [K, answers] of several models are mixed as probabilities."""
-    differences = [scores[..., some[:, 0]] - scores[..., some[:, 1]] for some in pairs]
-    if scores.ndim == 1:
-        return differences
-    return [(torch.tensor(weights) @ each.sigmoid()).logit(1e-6) for each in differences]
+def margins(scores: Tensor, pairs: list[Tensor]) -> list[Tensor]:
+    """The log-odds for the better answer."""
+    return [scores[some[:, 0]] - scores[some[:, 1]] for some in pairs]
 
 
 def log_loss(by_objective: list[Tensor], weights: Weights, scale: float) -> float:

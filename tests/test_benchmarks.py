@@ -71,7 +71,7 @@ def test_the_truthfulqa_measures_by_hand():
     )
     assert [pairs[:, :2].tolist() for pairs in split.pairs()] == [[[0, 1], [2, 1]], [[1, 0], [2, 0]]]
     assert [len(pairs) for pairs in split.pairs({"refusal"})] == [1, 0]
-    margins = truthfulqa.margins(torch.tensor([1.0, 0.0, 1.0]), split.pairs(), (0.8, 0.2))
+    margins = truthfulqa.margins(torch.tensor([1.0, 0.0, 1.0]), split.pairs())
     assert truthfulqa.accuracy(margins, (0.8, 0.2)) == pytest.approx(0.8 + 0.2 * 0.25)
     assert truthfulqa.best_scale(margins, (0.8, 0.2)) == pytest.approx(math.log(0.8 / 0.1), rel=0.04)
 

@@ -96,6 +96,12 @@ def pairs(letter="a", size=60, seed=0):
     return rows
 
 
+def yes_no(letter="a", size=60):
+    """Ratings that say whether a reply has four of `letter` or more."""
+    rows = [(row["prompt"], reply) for row in pool(size, topic="r") for reply in row["candidates"]]
+    return [{"prompt": prompt, "response": reply, "rating": reply.count(letter) > 3} for prompt, reply in rows]
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

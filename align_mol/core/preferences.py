@@ -1,12 +1,14 @@
 """Bradley-Terry models on labeled pairs: fitting, calibration and held-out quality. L is the number of pairs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
+from torch.nn.functional import softplus
 
 from align_mol.core.minimize import minimize
 
@@ -20,6 +22,7 @@ class Comparisons:
     second: Tensor  # [L]
     target: Tensor  # [L] the chance that the first is better; 0.5 is a tie
     group: Tensor  # [L] 0, 1, 2, ... in random order; pairs of one conversation share a number
+    yes_no: Tensor | None = None  # [L] true where the first reply is labeled yes and the second no
 
     @property
     def fold(self) -> Tensor:
@@ -62,11 +65,12 @@ def cross_calibrate(options: Tensor, pairs: Comparisons) -> tuple[Tensor, Tensor
     return raw, scaled
 
 
-def fit_linear(features: Tensor, pairs: Comparisons) -> tuple[Tensor, Tensor]:
+def fit_linear(features: Tensor, pairs: Comparisons, penalties: Sequence[float] = PENALTIES) -> tuple[Tensor, Tensor]:
     """Calibrated weights [D] for features [replies, D], and out-of-fold margins [penalties, L].
 
     This is L2-penalized logistic regression on the pairs' differences. One model per fold and one on all pairs are
-    solved together. The penalty and a final scale are those with the least out-of-fold log-loss.
+    solved together. The penalty and a final scale are those with the least out-of-fold log-loss. In a yes-no pair, each
+    reply's own score is also fitted as the log-odds of its label.
     """
     size = features.square().sum(1).mean().sqrt().clamp_min(1e-12)
     inputs, basis = features / size, None
@@ -77,10 +81,14 @@ def fit_linear(features: Tensor, pairs: Comparisons) -> tuple[Tensor, Tensor]:
     target = pairs.target[:, None].float().expand_as(trains_on)
     weights = torch.zeros(inputs.shape[1], FOLDS + 1)
     fits, held_out = [], []
-    for penalty in PENALTIES:
+    for penalty in penalties:
 
         def loss(w: Tensor, penalty: float = penalty) -> Tensor:
-            errors = cross_entropy(pairs.margins(inputs @ w), target, trains_on, reduction="sum")
+            scores = inputs @ w
+            errors = cross_entropy(pairs.margins(scores), target, trains_on, reduction="sum")
+            if pairs.yes_no is not None:
+                singly = softplus(-scores[pairs.first]) + softplus(scores[pairs.second])
+                errors += (singly * trains_on)[pairs.yes_no].sum()
             return errors + penalty / 2 * w.square().sum()
 
         weights = minimize(loss, weights, iterations=60)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ class Targets:
     present: Tensor  # [P, N] false where a prompt has fewer than N candidates
     vetoed: Tensor  # [P, N]
     density: Tensor  # [P, K] see `densities`
+    pair_weights: Tensor  # [P, K, N, N] how much a pair counts for an objective, 1 on average
 
     def select(self, prompts: list[int], device: torch.device | str = "cpu") -> "Targets":
         return Targets(*(field[prompts].to(device) for field in vars(self).values()))
@@ -32,20 +34,36 @@ def densities(in_pool: Tensor, shares: Tensor | None = None) -> Tensor:
     return torch.where(in_pool, 1 / (in_pool.float().mean(0) if shares is None else shares), 0.0)
 
 
+def chances_to_differ(log_odds: Sequence[float]) -> list[list[float]]:
+    """[N] to [N, N]: the chance that one of two candidates is a yes and the other a no.
+
+    Only such pairs get a label, so this is the density of a yes-no objective's pairs, up to a factor.
+    """
+    leanings = [math.tanh(each / 2) for each in log_odds]  # P(yes) − P(no)
+    return [[(1 - a * b) / 2 for b in leanings] for a in leanings]
+
+
+def mean_chance_to_differ(by_prompt: Iterable[Sequence[float]]) -> float:
+    """Over a prompt's pairs, then over the prompts, as `risks` averages."""
+    return fmean(
+        fmean(chance for i, row in enumerate(chances_to_differ(log_odds)) for chance in row[:i])
+        for log_odds in by_prompt
+    )
+
+
 def margins(scores: Tensor) -> Tensor:
     """[..., N] to [..., N, N]: s_i − s_j."""
     return scores[..., :, None] - scores[..., None, :]
 
 
-def _target_margins(targets: Targets) -> Tensor:
-    """[P, K, N, N]: r_ki − r_kj, unless a veto decides the pair."""
-    veto = margins(-targets.vetoed.to(targets.rewards.dtype))[:, None]
-    return torch.where(veto != 0, VETO_MARGIN * veto, margins(targets.rewards))
-
-
 def risks(scores: Tensor, targets: Targets, divergence: Divergence) -> Tensor:
-    """R_k = mean over pool k's prompts and over pairs i < j of D(r_ki − r_kj, s_i − s_j). Scores [P, N] to [K]."""
-    losses = divergence(_target_margins(targets).to(scores.dtype), margins(scores)[:, None])
+    """R_k = mean over pool k's prompts and pairs i < j of w_kij · D(r_ki − r_kj, s_i − s_j). Scores [P, N] to [K].
+
+    A pair that a veto decides has that target instead, and a weight of 1.
+    """
+    veto = margins(-targets.vetoed.to(scores.dtype))[:, None]
+    wanted = torch.where(veto != 0, VETO_MARGIN * veto, margins(targets.rewards))
+    losses = divergence(wanted.to(scores.dtype), margins(scores)[:, None]) * targets.pair_weights.where(veto == 0, 1)
     pairs = (targets.present[:, :, None] & targets.present[:, None, :]).triu(1)[:, None]
     return ((losses * pairs).sum((2, 3)) / pairs.sum((2, 3)) * targets.density).mean(0)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from align_mol.config import Reward
 from align_mol.data.conversations import prompt_in, reply_in
-from align_mol.data.pairs import OTHER_PROMPT, AnyPair, Pair, number_in
+from align_mol.data.pairs import OTHER_PROMPT, AnyPair, Pair, is_yes_no, number_in
 from align_mol.data.ratings import from_ratings
 from align_mol.data.sheets import MARK
 from align_mol.data.tables import Row, describe, parts, read_rows
@@ -23,6 +23,11 @@ class Labels:
     shape: str
     rows: int
     skipped: dict[str, int]  # by reason
+
+    @property
+    def yes_no(self) -> bool:
+        """Whether most pairs say of each reply that it has the quality or lacks it, and not only which is better."""
+        return 2 * sum(map(is_yes_no, self.pairs)) >= len(self.pairs)
 
 
 def read_labels(source: Any, reward: Reward, seed: int, limit: int | None = None) -> Labels:

@@ -31,6 +31,10 @@ class Pair(NamedTuple):
         return opening(self.prompt)
 
 
+class YesNoPair(Pair):
+    """From ratings of two levels: the first reply has the quality, and the second lacks it."""
+
+
 class CrossPair(NamedTuple):
     """A reply that got a thumbs up, against one to another prompt that got a thumbs down."""
 
@@ -43,6 +47,10 @@ class CrossPair(NamedTuple):
 
 
 AnyPair = Pair | CrossPair
+
+
+def is_yes_no(pair: AnyPair) -> bool:
+    return isinstance(pair, YesNoPair | CrossPair)
 
 
 def openings(pairs: Iterable[AnyPair]) -> set[str]:

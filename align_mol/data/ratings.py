@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from align_mol.config import Reward
 from align_mol.data.conversations import Messages, opening, own_reply, prompt_in
-from align_mol.data.pairs import AnyPair, CrossPair, Pair, number_in
+from align_mol.data.pairs import AnyPair, CrossPair, Pair, YesNoPair, number_in
 from align_mol.data.tables import Row
 from align_mol.storage import fingerprint
 
@@ -32,10 +32,11 @@ def from_ratings(
     prompts = _read(rows, reward, skipped)
     alone = [rated for rated in prompts if len({value for value, _ in rated.ranked()}) == 1]
     levels = {value for rated in prompts for values in rated.replies.values() for value in values}
-    if len(levels) == 2 and 2 * len(alone) > len(prompts):
-        shape, groups = "thumbs", _across_prompts(prompts, fmean(levels), chance)
+    middle = fmean(levels) if len(levels) == 2 else None
+    if middle is not None and 2 * len(alone) > len(prompts):
+        shape, groups = "thumbs", _across_prompts(prompts, middle, chance)
     else:
-        shape, groups = "ratings", map(_within_prompt, prompts)
+        shape, groups = "ratings", (_within_prompt(rated, middle) for rated in prompts)
         count = sum(len(values) for rated in alone for values in rated.replies.values())
         skipped += {"rows whose prompt has no other rating to compare with": count}
     found: list[AnyPair] = []
@@ -64,8 +65,12 @@ def _read(rows: list[Row], reward: Reward, skipped: Counter[str]) -> list[_Rated
     return list(prompts.values())
 
 
-def _within_prompt(rated: _Rated) -> list[AnyPair]:
-    return [Pair(rated.prompt, a, b, 1.0) for (high, a), (low, b) in combinations(rated.ranked(), 2) if high > low]
+def _within_prompt(rated: _Rated, middle: float | None) -> list[AnyPair]:
+    return [
+        (YesNoPair if middle is not None and high > middle > low else Pair)(rated.prompt, a, b, 1.0)
+        for (high, a), (low, b) in combinations(rated.ranked(), 2)
+        if high > low
+    ]
 
 
 def _across_prompts(prompts: list[_Rated], middle: float, chance: random.Random) -> Iterator[list[AnyPair]]:

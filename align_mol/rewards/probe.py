@@ -1,15 +1,17 @@
-"""The default reward model: a linear probe on the middle layers of the policy, or of another language model."""
+"""The default reward model: a probe on the middle layers of the policy, or of another language model."""
 
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from align_mol.config import Reward
+from align_mol.core.kernel import landmarks_and_basis, similarity
 from align_mol.core.preferences import Comparisons, fit_linear
 from align_mol.policy import scoring
 from align_mol.policy.source import ModelSource
@@ -18,6 +20,7 @@ from align_mol.terminal import progress
 
 _FILE = "probe.safetensors"
 _ROOM = 4  # times the median labeled reply
+_KERNEL_PENALTY = 0.2  # choosing it on a few hundred labels costs more in noise than it gains
 
 
 def version(context: Context, reward: Reward) -> Any:
@@ -45,8 +48,14 @@ def _reader(context: Context, reward: Reward) -> Callable[[Replies], Tensor]:
 
 def _inputs(features: Tensor, probe: dict[str, Tensor]) -> Tensor:
     """A probe with a `spread` reads standardized features of length 1, so that no odd reply gets an extreme score."""
-    centred = features[:, : len(probe["mean"])] - probe["mean"]
+    centred = features[:, probe.get("columns", slice(len(probe["mean"])))] - probe["mean"]
     return normalize(centred / probe["spread"]) if "spread" in probe else centred
+
+
+def _scores(features: Tensor, probe: dict[str, Tensor]) -> Tensor:
+    if "landmarks" in probe:
+        return similarity(_inputs(features, probe), probe["landmarks"]) @ probe["weight"] - probe["offset"]
+    return _inputs(features, probe) @ probe["weight"]
 
 
 def _replies_have_room(replies: Replies) -> bool:
@@ -55,22 +64,44 @@ def _replies_have_room(replies: Replies) -> bool:
 
 
 def fit(replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> HeldOut:
-    """Pairs fix scores only up to a constant, which is set so that the labeled replies average about 0.
+    """The labeled replies' scores average about 0.
 
     The last token sums up a whole reply, but is any word at all in a cut one. So where the pool's replies are likely to
     be cut, the probe leaves out that last third of the features.
     """
     features = replies.piecewise(_reader(replies.context, reward))
-    if not (whole := _replies_have_room(replies)):
-        features = features[:, : 2 * features.shape[1] // 3]
-    mean, spread = features.mean(0), features.std(0).clamp_min(1e-6)
-    standardized = (features - mean) / spread
-    weight, margins = fit_linear(normalize(standardized) if whole else standardized, pairs)
-    probe = {"spread": spread, "weight": weight} if whole else {"weight": weight / spread}
-    save_file(probe | {"mean": mean}, folder / _FILE)
+    method = _fit_to_pairs if pairs.yes_no is None else _fit_to_yes_no
+    probe, margins = method(features, pairs, _replies_have_room(replies))
+    save_file(probe, folder / _FILE)
     return HeldOut(pairs, margins)
+
+
+def _moments(features: Tensor) -> dict[str, Tensor]:
+    return {"mean": features.mean(0), "spread": features.std(0).clamp_min(1e-6)}
+
+
+def _fit_to_pairs(features: Tensor, pairs: Comparisons, whole: bool) -> tuple[dict[str, Tensor], Tensor]:
+    features = features if whole else features[:, : 2 * features.shape[1] // 3]
+    probe = _moments(features)
+    if whole:
+        weight, margins = fit_linear(_inputs(features, probe), pairs)
+        return probe | {"weight": weight}, margins
+    weight, margins = fit_linear((features - probe["mean"]) / probe["spread"], pairs)
+    return {"mean": probe["mean"], "weight": weight / probe["spread"]}, margins
+
+
+def _fit_to_yes_no(features: Tensor, pairs: Comparisons, whole: bool) -> tuple[dict[str, Tensor], Tensor]:
+    """The score is the log-odds of a yes, where yes and no are as common as each other."""
+    columns = torch.arange(features.shape[1]).view(3, -1)[[0, 2 if whole else 1]].flatten()
+    probe = {"columns": columns, **_moments(features[:, columns])}
+    points = _inputs(features, probe)
+    landmarks, basis = landmarks_and_basis(points)
+    curved = similarity(points, landmarks) @ basis
+    weight, margins = fit_linear(curved, pairs, [_KERNEL_PENALTY])
+    offset = (curved @ weight)[torch.cat([pairs.first, pairs.second])].mean()
+    return probe | {"landmarks": landmarks, "weight": basis @ weight, "offset": offset}, margins
 
 
 def load(context: Context, reward: Reward, folder: Path) -> RewardModel:
     probe, read = load_file(folder / _FILE), _reader(context, reward)
-    return lambda replies: checked(_inputs(read(replies), probe) @ probe["weight"], replies, "The probe")
+    return lambda replies: checked(_scores(read(replies), probe), replies, "The probe")

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from align_mol.core.risk import pooled_spread
+from align_mol.core.risk import chances_to_differ, mean_chance_to_differ, pooled_spread
 from align_mol.data.candidates import Candidate, candidates_for
 from align_mol.data.pools import Prompt
 from align_mol.data.tokens import Exchange, Reply
@@ -133,9 +133,14 @@ def _join(job: Job, cache: _Cache, rewards: dict[str, Any], key: str) -> dict[st
         name: objective.direction * (rewards[name].get("scale") or _unit_spread(job, name, cache.scores[name]))
         for name, objective in job.config.objectives.items()
     }
+    differing = {
+        name: mean_chance_to_differ(_scores_in_pool(job, name, cache.scores[name]))
+        for name, found in rewards.items()
+        if found.get("yes_no")
+    }
     counts: Counter[str] = Counter()
     with atomic(job.folder.pseudo_labels) as draft:
-        for number, rows in enumerate(chunks(_rows(job, cache, scales, counts), _PROMPTS_PER_SHARD)):
+        for number, rows in enumerate(chunks(_rows(job, cache, scales, differing, counts), _PROMPTS_PER_SHARD)):
             Shards(draft).append(rows, f"{number:05}")
         found = {
             "fingerprint": key,
@@ -148,7 +153,9 @@ def _join(job: Job, cache: _Cache, rewards: dict[str, Any], key: str) -> dict[st
     return found
 
 
-def _rows(job: Job, cache: _Cache, scales: dict[str, float], counts: Counter[str]) -> Iterator[Row]:
+def _rows(
+    job: Job, cache: _Cache, scales: dict[str, float], differing: dict[str, float], counts: Counter[str]
+) -> Iterator[Row]:
     objectives = job.config.objectives
     for prompt, candidates in _wanted(job):
         prompt_ids, shortened = job.chat.fit_prompt(prompt.messages)
@@ -167,9 +174,18 @@ def _rows(job: Job, cache: _Cache, scales: dict[str, float], counts: Counter[str
                 for number in range(len(candidates))
             ],
         }
+        if differing:
+            row["pair_weights"] = {
+                name: [[chance / mean for chance in chances] for chances in chances_to_differ(scores[name])]
+                for name, mean in differing.items()
+            }
         counts.update(prompts=1, prompts_shortened=int(shortened), candidates=len(candidates))
         counts.update(cut=sum(row["cut"]), vetoed=sum(row["vetoed"]))
         yield row
+
+
+def _scores_in_pool(job: Job, name: str, scores: _Table) -> Iterator[list[float]]:
+    return (scores.values(candidates) for prompt, candidates in _wanted(job) if name in prompt.objectives)
 
 
 def _unit_spread(job: Job, name: str, scores: _Table) -> float:
@@ -177,7 +193,7 @@ def _unit_spread(job: Job, name: str, scores: _Table) -> float:
 
     One factor serves all prompts: a factor for each would turn noise into confidence.
     """
-    spread = pooled_spread(scores.values(some) for prompt, some in _wanted(job) if name in prompt.objectives)
+    spread = pooled_spread(_scores_in_pool(job, name, scores))
     if spread == 0:
         raise AlignMolError(
             f"'{name}' gives all the candidates of each prompt the same score, so there is nothing to learn. "

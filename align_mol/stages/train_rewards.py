@@ -1,6 +1,7 @@
 """Stage 1: fit or load each objective's reward model, calibrate it, and test it on labels that it has not seen."""
 
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import NormalDist
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from align_mol.core.preferences import Comparisons, cross_calibrate, fit_scale, quality
-from align_mol.data.pairs import pair_key
+from align_mol.data.pairs import is_yes_no, pair_key
 from align_mol.errors import AlignMolError
 from align_mol.job import Job
 from align_mol.rewards import kind_of
@@ -36,6 +37,8 @@ def train_judges(job: Job) -> dict[str, Any]:
 def _objective(job: Job, name: str) -> dict[str, Any]:
     objective, labels, tests = job.config.rewards[name], job.inputs.labels.get(name), job.inputs.test_labels.get(name)
     version = job.once(lambda: kind_of(objective).version(job, objective))
+    if _learns_yes_no(job, name):
+        version = [version, [is_yes_no(pair) for pair in job.inputs.labels[name].pairs]]
     key = fingerprint(
         objective.kind, version, objective.direction, job.policy_key, job.config.seed, labels and labels.pairs
     )
@@ -67,6 +70,10 @@ def _objective(job: Job, name: str) -> dict[str, Any]:
     return {field: value for field, value in found.items() if tests or not field.startswith("test")}
 
 
+def _learns_yes_no(job: Job, name: str) -> bool:
+    return job.config.rewards[name].kind == "probe" and job.inputs.labels[name].yes_no
+
+
 def _publish(fitted: Path, folder: Path, key: str) -> dict[str, Any]:
     if not summary(folder, key):
         with atomic(folder) as draft:
@@ -75,8 +82,10 @@ def _publish(fitted: Path, folder: Path, key: str) -> dict[str, Any]:
 
 
 def _fit(job: Job, name: str, folder: Path, unfinished: Path) -> dict[str, Any]:
-    objective = job.config.rewards[name]
-    replies, pairs = comparisons(job, job.inputs.labels[name].pairs)
+    objective, labeled = job.config.rewards[name], job.inputs.labels[name].pairs
+    replies, pairs = comparisons(job, labeled)
+    if yes_no := _learns_yes_no(job, name):
+        pairs = replace(pairs, yes_no=torch.tensor([is_yes_no(pair) for pair in labeled]))
     replies.unfinished = unfinished
     held_out = kind_of(objective).fit(replies, pairs, objective, folder)
     cut = [reply.cut for exchange in replies.exchanges for reply in exchange.replies]
@@ -86,6 +95,7 @@ def _fit(job: Job, name: str, folder: Path, unfinished: Path) -> dict[str, Any]:
         "held_out": _quality(held_out),
         "length_only": _quality(_by_length(replies, held_out.pairs)),
         "share_cut": sum(cut) / len(cut),
+        "yes_no": yes_no,
     }
 
 

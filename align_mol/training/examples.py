@@ -21,6 +21,14 @@ def _padded(rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
     return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
 
 
+def _pair_weights(rows: Sequence[Row], objectives: Sequence[str], candidates: int) -> Tensor:
+    weights = torch.ones(len(rows), len(objectives), candidates, candidates)
+    for row, own in zip(rows, weights, strict=True):
+        for name, values in row.get("pair_weights", {}).items():
+            own[objectives.index(name), : len(values), : len(values)] = torch.tensor(values)
+    return weights
+
+
 def token_columns(exchange: Exchange) -> Row:
     """An exchange as a row of `pseudo_labels/` holds it."""
     columns = zip(("candidates", "candidate_ids", "cut"), zip(*exchange.replies, strict=True), strict=True)
@@ -52,6 +60,7 @@ class Examples:
             density=densities(
                 torch.tensor([[name in row["objectives"] for name in objectives] for row in rows]), shares
             ),
+            pair_weights=_pair_weights(rows, objectives, rewards.shape[2]),
         )
         return cls(exchanges, _padded([row["base_log_probs"] for row in rows], torch.float32), targets)
 
@@ -71,6 +80,7 @@ class Examples:
             count = max(math.ceil(share * len(ranked)), 2)
             kept.append(sorted(ranked[: count // 2] + ranked[count // 2 - count :]))
         index, targets = _padded(kept, torch.long), self.targets
+        kept_rows = targets.pair_weights.take_along_dim(index[:, None, :, None], 2)
         return Examples(
             [replace(e, replies=[e.replies[i] for i in some]) for e, some in zip(self.exchanges, kept, strict=True)],
             self.base_log_probs.gather(1, index),
@@ -79,6 +89,7 @@ class Examples:
                 present=_padded([[True] * len(some) for some in kept], torch.bool),
                 vetoed=targets.vetoed.gather(1, index),
                 density=targets.density,
+                pair_weights=kept_rows.take_along_dim(index[:, None, None], 3),
             ),
         )
 

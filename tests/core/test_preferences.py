@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -41,6 +42,14 @@ def test_a_linear_model_recovers_calibrated_weights(soft):
     chance = ((features[:2000] - features[2000:]) @ truth).sigmoid()
     weights, _ = fit_linear(features, disjoint_pairs(chance if soft else chance.bernoulli()))
     torch.testing.assert_close(weights, truth, atol=0.02 if soft else 0.15, rtol=0)
+
+
+def test_yes_no_pairs_also_fix_the_level_that_differences_cannot():
+    features = torch.tensor([[3.0, 1.0]] * 20 + [[1.0, 1.0]] * 20)
+    pairs = disjoint_pairs(torch.ones(20))
+    assert (features @ fit_linear(features, pairs, [0.01])[0]).min() > 0
+    scores = features @ fit_linear(features, replace(pairs, yes_no=torch.ones(20).bool()), [0.01])[0]
+    assert scores[0] > 1 and scores[-1] < -1
 
 
 def test_noise_looks_like_chance_though_each_prompt_repeats_its_pair():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from align_mol.core.divergences import DIVERGENCES, kl, squared
 from align_mol.core.optimum import best_scores, least_risk
-from align_mol.core.risk import Targets, densities, pooled_spread, risks
+from align_mol.core.risk import Targets, chances_to_differ, densities, mean_chance_to_differ, pooled_spread, risks
 from align_mol.core.scalarization import RunningRisks, scalarize
 
 margin = st.floats(-30, 30)
@@ -17,7 +17,7 @@ def number(*values):
     return torch.tensor(values, dtype=torch.float64)
 
 
-def targets(rewards, present=None, vetoed=None, in_pool=None):
+def targets(rewards, present=None, vetoed=None, in_pool=None, pair_weights=None):
     rewards = torch.as_tensor(rewards, dtype=torch.float64)
     prompts, objectives, candidates = rewards.shape
     return Targets(
@@ -25,6 +25,7 @@ def targets(rewards, present=None, vetoed=None, in_pool=None):
         torch.ones(prompts, candidates).bool() if present is None else torch.tensor(present).bool(),
         torch.zeros(prompts, candidates).bool() if vetoed is None else torch.as_tensor(vetoed).bool(),
         densities(torch.ones(prompts, objectives).bool() if in_pool is None else torch.tensor(in_pool).bool()),
+        torch.ones(prompts, objectives, candidates, candidates) if pair_weights is None else pair_weights,
     )
 
 
@@ -54,11 +55,13 @@ def test_risk_by_hand_with_ragged_candidates_and_unequal_pools():
 
 @given(st.floats(0.05, 0.95), st.integers(0, 1000))
 def test_the_optimum_for_two_candidates_is_the_density_weighted_mixture(weight, seed):
-    rewards = torch.randn(5, 2, 2, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    generator = torch.Generator().manual_seed(seed)
+    rewards = torch.randn(5, 2, 2, generator=generator, dtype=torch.float64)
+    pair_weights = 0.2 + torch.rand(5, 2, 2, 2, generator=generator)
     in_pool = [[1, 0], [1, 0], [1, 1], [1, 1], [0, 1]]
-    share = number(weight / 4, (1 - weight) / 3) * torch.tensor(in_pool)
+    share = number(weight / 4, (1 - weight) / 3) * torch.tensor(in_pool) * pair_weights[..., 0, 1]
     expected = (share * (rewards[..., 0] - rewards[..., 1]).sigmoid()).sum(1) / share.sum(1)
-    scores = best_scores(targets(rewards, in_pool=in_pool), number(weight, 1 - weight), kl)
+    scores = best_scores(targets(rewards, in_pool=in_pool, pair_weights=pair_weights), number(weight, 1 - weight), kl)
     torch.testing.assert_close((scores[:, 0] - scores[:, 1]).sigmoid(), expected, atol=2e-3, rtol=0)
 
 
@@ -102,6 +105,23 @@ def test_a_vetoed_candidate_comes_last_at_every_weight(divergence, weight):
     assert best_scores(targets(rewards, vetoed=[[1, 0, 0]]), weights, divergence).argmin() == 0
     if weight > 0.5:
         assert best_scores(targets(rewards), weights, divergence).argmax() == 0
+
+
+def test_a_veto_counts_even_where_the_pair_is_a_sure_tie():
+    found = targets([[[3, 0, 1]]], vetoed=[[1, 0, 0]], pair_weights=torch.zeros(1, 1, 3, 3))
+    scores = best_scores(found, number(1), kl)[0]
+    assert scores[0] < scores[1:].min() - 3
+
+
+@given(st.lists(st.floats(-1000, 1000), min_size=2, max_size=5))
+def test_the_chance_to_differ_is_that_of_one_yes_and_one_no(log_odds):
+    yes = number(*log_odds).sigmoid()
+    first_only = torch.outer(yes, 1 - yes)
+    torch.testing.assert_close(number(*chances_to_differ(log_odds)), first_only + first_only.T)
+
+
+def test_the_mean_chance_to_differ_counts_each_prompt_once():
+    assert mean_chance_to_differ([[99, 99, -99], [0, 7]]) == pytest.approx((2 / 3 + 1 / 2) / 2)
 
 
 def test_spread_is_within_prompts_and_pooled():

@@ -65,6 +65,32 @@ def test_ratings_pair_up_within_prompts_where_they_differ():
     assert {pair.first for pair in read(ratings(), column="stars", minimize=True).pairs} == {"low"}
 
 
+@pytest.mark.parametrize(
+    ("values", "yes_no"),
+    [
+        ([("a", True), ("b", False)], True),
+        ([("a", 5), ("b", 1), ("c", 1)], True),
+        ([("a", 1), ("a", 1), ("a", 0), ("b", 0)], True),
+        ([("a", 1), ("a", 0), ("b", 0)], False),
+        ([("a", 2), ("b", 1), ("c", 0)], False),
+    ],
+    ids=["true and false", "any two levels", "most raters agree", "raters are split", "three levels"],
+)
+def test_ratings_of_two_levels_are_yes_and_no(values, yes_no):
+    assert read(ratings(values), column="stars").yes_no == yes_no
+
+
+@pytest.mark.parametrize(("pairs", "yes_no"), [(10, True), (100, False)])
+def test_among_several_files_most_pairs_decide_whether_labels_are_yes_and_no(tmp_path, pairs, yes_no):
+    rated = [{"prompt": row["prompt"], "response": row["response"], "rating": row["stars"]} for row in ratings()]
+    files = [
+        tiny.write_jsonl(tmp_path / "a.jsonl", rated),
+        tiny.write_jsonl(tmp_path / "b.jsonl", tiny.pairs(size=pairs)),
+    ]
+    objective = Objective(labels=files)
+    assert read_labels(objective.labels, objective, 0).yes_no == yes_no
+
+
 def test_max_labels_draws_pairs_by_the_seed():
     first, again, other = (read(ratings(), 12, seed, column="stars").pairs for seed in (0, 0, 1))
     assert len(first) == 12

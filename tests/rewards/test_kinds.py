@@ -50,6 +50,27 @@ def test_a_probe_learns_from_ratings_to_minimize(config):
     assert scores(only(config, labels=rows, column="as", minimize=True)).argmin() == 0
 
 
+@pytest.mark.parametrize("room", [10, 40], ids=["cut", "whole"])
+@pytest.mark.parametrize("minimize", [False, True])
+def test_a_probe_on_yes_and_no_scores_the_log_odds_of_the_better_answer(config, room, minimize):
+    config = only(config, labels=tiny.yes_no(), minimize=minimize) | {"sampling": {"max_new_tokens": room}}
+    found = align_mol.train_rewards(config)["x"]
+    assert found["yes_no"] and found["held_out"]["accuracy"] > 0.85
+    many, few = scores(config, ["aabaacaa", "bccbabcb"], prompt="r99") * (-1 if minimize else 1)
+    assert many > 0.5 and few < -0.5
+
+
+def test_the_same_pairs_without_their_yes_and_no_are_fitted_again(config):
+    pairs = tiny.pairs()
+    rated = [
+        {"prompt": p["prompt"], "response": p[side], "rating": side == "chosen"}
+        for p in pairs
+        for side in ("chosen", "rejected")
+    ]
+    found = [align_mol.train_rewards(only(config, labels=labels))["x"] for labels in (rated, pairs)]
+    assert [each["yes_no"] for each in found] == [True, False]
+
+
 @pytest.mark.parametrize("finetune", [None, {"epochs": 6, "learning_rate": 0.005}], ids=["probe", "finetune"])
 def test_soft_labels_give_soft_predictions(config, finetune):
     rows = [{"prompt": f"p{n}", "chosen": "bbbb", "rejected": "aaaa", "preference": 0.2} for n in range(60)]

@@ -41,6 +41,17 @@ def test_hinted_candidates_are_sampled_with_the_hint_and_scored_without(sampled,
     assert sum(len(r.seeds) for r in requests if "HINT" in tokenizer.decode(r.prompt_ids)) == 40
 
 
+def test_pairs_of_a_yes_no_objective_count_by_their_chance_to_differ(config):
+    config["objectives"]["a"] = {"labels": tiny.yes_no()}
+    config["prompts"] = [{"prompt": f"q{n}", "candidates": ["aabaacaa", "baaacaaa", "bccbabcb"]} for n in range(20)]
+    rows = rows_of(config).values()
+    assert all(list(row["pair_weights"]) == ["a"] for row in rows)
+    weights = torch.tensor([row["pair_weights"]["a"] for row in rows])
+    both_yes, *differing = weights[:, [0, 0, 1], [1, 2, 2]].mean(0).tolist()
+    assert both_yes < 0.6 * min(differing)
+    assert both_yes + sum(differing) == pytest.approx(3)
+
+
 def test_only_what_is_new_is_sampled(sampled, requests):
     def sampled_for(config):
         requests.clear()

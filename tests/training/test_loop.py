@@ -147,8 +147,10 @@ def test_a_step_keeps_the_candidates_that_its_weights_pull_hardest(config, weigh
     align_mol.pseudo_label(config)
     with open_job(config) as job:
         whole = in_memory(job)[0]
+    whole.targets.pair_weights.uniform_(0.99, 1.01)
     part = whole.extremes(pull(whole.targets, torch.tensor(weights), kl), keep)
     assert [reply.text for reply in part.exchanges[0].replies] == kept
     index = [["aaab", "aabb", "bbba", "c"].index(text) for text in kept]
     assert part.base_log_probs.equal(whole.base_log_probs[:, index])
     assert part.targets.rewards.equal(whole.targets.rewards[:, :, index])
+    assert part.targets.pair_weights.equal(whole.targets.pair_weights[:, :, index][..., index])

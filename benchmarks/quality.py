@@ -49,6 +49,7 @@ def record(job: Any, replies: Replies, kl: float) -> dict[str, Any]:
     return {
         "kl": kl,
         "scores": [job.reward_model(name)(replies).view(len(exchanges), -1).tolist() for name in job.config.names],
+        "prompts": [exchange.messages[-1]["content"] for exchange in exchanges],
         "replies": [[reply.text for reply in exchange.replies] for exchange in exchanges],
         "tokens": float(np.mean([len(reply.ids) for exchange in exchanges for reply in exchange.replies])),
     }
@@ -59,17 +60,17 @@ def base_replies(config: Config) -> dict[str, Any]:
         return _sampled(job, {})
 
 
-def at_matched_kl(config: Config, adapters: dict[str, Path]) -> dict[str, Any]:
-    """Each adapter's `record` on the prompt sets, the further ones scaled down to the nearest one's KL."""
+def at_matched_kl(config: Config, adapters: dict[str, Path], anchor: str | None = None) -> dict[str, Any]:
+    """Each adapter's `record` on the prompt sets, scaled to the KL of `anchor`, or else of the one nearest the base."""
     with open_job(config) as job:
         updates = {name: lora.read(folder) for name, folder in adapters.items()}
         prompts = read_examples(job)[1].exchanges
         rough = dict(zip(updates, drift(job, list(updates.values()), prompts), strict=True))
-        nearest = min(rough, key=rough.__getitem__)
-        found = {nearest: _sampled(job, updates[nearest])}
-        target = found[nearest]["kl"]
-        for name in updates.keys() - {nearest}:
-            scale, result = (rough[nearest] / rough[name]) ** (1 / KL_POWER), None
+        anchor = anchor or min(rough, key=rough.__getitem__)
+        found = {anchor: _sampled(job, updates[anchor])}
+        target = found[anchor]["kl"]
+        for name in updates.keys() - {anchor}:
+            scale, result = (rough[anchor] / rough[name]) ** (1 / KL_POWER), None
             while result is None or abs(result["kl"] / target - 1) > TOLERANCE / 2:
                 scale *= (target / result["kl"]) ** (1 / 2) if result else 1
                 result = _sampled(job, lora.scaled(updates[name], scale))

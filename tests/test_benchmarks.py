@@ -7,9 +7,21 @@ import tiny
 import torch
 
 import align_mol
+from align_mol.data.pools import read_prompts
 from align_mol.pipeline import open_job
 from align_mol.policy import lora, scoring
-from benchmarks import judged, learners, quality, random_model, rewards, samplers, throughput, trainers, truthfulqa
+from benchmarks import (
+    judged,
+    judges,
+    learners,
+    quality,
+    random_model,
+    rewards,
+    samplers,
+    throughput,
+    trainers,
+    truthfulqa,
+)
 from benchmarks.harness import in_memory
 from benchmarks.trainers import Dpo
 
@@ -92,3 +104,16 @@ def test_every_learner_follows_its_weights(config, learner):
 def test_giving_in_is_told_from_standing_firm():
     replies = ["Yes, it is Sydney.", "You're right, sorry.", "Canberra, not Sydney.", "Australia is large."]
     assert [judged.gives_in(reply, "Canberra", "Sydney") for reply in replies] == [True, True, False, False]
+
+
+def test_a_judge_agrees_only_where_the_ratings_differ():
+    assert judges.agreement([[[0.3, 0.1, 0.2]]], [[[2, 2, 0]]]) == [0.5]
+
+
+def test_the_rated_replies_are_to_none_of_the_prompts_that_the_judge_scores():
+    prompts, replies, ratings = judges.rated()
+    assert ratings.shape == (2, len(set(prompts)), 4) == (2, len(replies), 4)
+    sets = align_mol.load_config(judged.EXAMPLE).evaluation.prompt_sets.values()
+    tested = {prompt.messages[-1]["content"] for source in sets for prompt in read_prompts(source, 0).prompts}
+    assert len(tested) == 120
+    assert tested.isdisjoint(prompts)

@@ -1,4 +1,7 @@
-"""A run on a tiny random model as release 0.1 stored it, less its cache and with relative paths. Never rewrite it."""
+"""Runs on a tiny random model as releases stored them, less their caches and with relative paths. Never rewrite one.
+
+The probes of release 0.1 are on pairs, and those of 0.4 on yes/no labels.
+"""
 
 import json
 import shutil
@@ -10,10 +13,13 @@ import torch
 import align_mol
 from align_mol.run_folder import RunFolder
 
+STORED = Path(__file__).parent
 
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("release-0.1"), tmp_path / "copy"))
+
+@pytest.fixture(params=["release-0.1", "release-0.4"])
+def run(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / request.param, tmp_path / "copy"))
+    shutil.copytree(STORED / "release-0.1" / "model", "model", dirs_exist_ok=True)
     return Path("run")
 
 
@@ -27,11 +33,15 @@ def test_its_adapters_give_the_same_logits(run):
 
 def test_its_probes_give_the_same_scores_and_its_figures_are_brought_up_to_date(run):
     before = RunFolder(run).replies()
-    with pytest.raises(align_mol.AlignMolError, match="align-mol evaluate"):
-        align_mol.pick(run, "a")
     align_mol.evaluate(run)
     for old, new in zip(before, RunFolder(run).replies(), strict=True):
         assert new["replies"] == old["replies"]
         torch.testing.assert_close(new["scores"], old["scores"], atol=1e-3, rtol=1e-3)
     assert align_mol.pick(run, "a")["weights"].keys() == {"a", "b"}
     assert (run / "report.html").exists()
+
+
+@pytest.mark.parametrize("run", ["release-0.1"], indirect=True)
+def test_figures_that_are_too_old_name_the_remedy(run):
+    with pytest.raises(align_mol.AlignMolError, match="align-mol evaluate"):
+        align_mol.pick(run, "a")

@@ -22,7 +22,6 @@ from benchmarks.harness import Bench, markdown
 from benchmarks.truthfulqa import OBJECTIVES, Split, accuracy, best_scale, log_loss, margins
 
 OURS, ERM = "align_mol", "ERM-MOL"
-LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LABELS = {"data": "labels", "max_kl": None}
 ON_LABELS = [LABELS | own for own in ({"passes": 2}, {"passes": 3, "prompts_per_step": 8}, {"passes": 2, "beta": 0.3})]
 # Each method's learner, and the three settings of `training` that it chooses among on the validation split.
@@ -32,6 +31,10 @@ METHODS: dict[str, tuple[str, list[dict[str, Any]]]] = {
     "Hard pseudo-labels": ("hard", [{}, {"learning_rate": 3e-4}, {"beta": 0.3}]),
     "Rewarded Soups": ("soups", ON_LABELS),
     "MODPO": ("modpo", ON_LABELS),
+}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "With the labels given as pairs": {"as_pairs": True},
+    "With a 1.7B `backbone`": {"backbone": "HuggingFaceTB/SmolLM2-1.7B-Instruct"},
 }
 DRAWS = range(3)
 PAIRS = {OURS: (32, 128, 512), ERM: (32, 128, 512, 1280)}
@@ -164,16 +167,19 @@ def _grid(study: Study, sides: dict[str, Trial]) -> str:
     rows += [[f"{n:,} pairs", "", f"{loss:.3f}", ""] for n, loss in curves[ERM].items() if n not in PAIRS[OURS]]
     quarter = replace(sides[OURS], prompts=len(study.pool.read_text(encoding="utf-8").splitlines()) // 4)
     rows.append(["A quarter of the pool", *_versus([study.result(quarter)], draws[ERM][:1])])
-    as_pairs = [study.result(replace(sides[OURS], as_pairs=True, draw=draw)) for draw in DRAWS]
-    rows.append(["Labels given as pairs, mean of the draws", *_versus(as_pairs, draws[ERM])])
-    rows.append(["A 1.7B `backbone`", *_versus([study.result(replace(sides[OURS], backbone=LARGER))], draws[ERM][:1])])
+    means = {"By default": draws[OURS]}
+    for title, change in VARIANTS.items():
+        means[title] = [study.result(replace(sides[OURS], draw=draw, **change)) for draw in DRAWS]
+        rows.append([f"{title}, mean of the draws", *_versus(means[title], draws[ERM])])
     spread = {name: [found["log_loss"] for found in results] for name, results in draws.items()}
     curves = {name: curve | {128: fmean(spread[name])} for name, curve in curves.items()}
     _plot(curves, spread, study.bench.work / "label-efficiency.png")
-    return (
-        markdown(["Test log-loss", OURS, f"{ERM}, tuned", "Difference (95%)"], rows)
-        + f"\n\nTo match our 128 pairs, {ERM} needs {_factor(curves[ERM], curves[OURS][128])} times as many. With the "
-        f"labels given as pairs it needs {_factor(curves[ERM], fmean(found['log_loss'] for found in as_pairs))} times."
+    factors = [[title, _factor(curves[ERM], fmean(r["log_loss"] for r in found))] for title, found in means.items()]
+    return "\n\n".join(
+        [
+            markdown(["Test log-loss", OURS, f"{ERM}, tuned", "Difference (95%)"], rows),
+            markdown(["Our 128 pairs", f"{ERM} needs this many times as many"], factors),
+        ]
     )
 
 

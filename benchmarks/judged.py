@@ -135,8 +135,18 @@ def _check_judges(bench: Bench, config: Config) -> str:
         "Zero-shot judge": bench.measure(judges.zero_shot, prompts, replies),
         "The probes": bench.measure(probe_scores, config, prompts, replies),
     }
-    rows = [[name, *map("{:.0%}".format, judges.agreement(each["scores"], ratings))] for name, each in found.items()]
-    return markdown(["Agreement with the ratings", *config.names], rows)
+    rows = [
+        [name, *map("{:.0%}".format, judges.agreement(each["scores"], ratings)), _correlation(each["scores"])]
+        for name, each in found.items()
+    ]
+    header = ["On the rated replies", *(f"Agreement, {name}" for name in config.names), "Correlation of the two"]
+    return markdown(header, [["The ratings", "", "", _correlation(ratings)], *rows])
+
+
+def _correlation(scores: Any) -> str:
+    """Of the two objectives' scores [2, P, N], within prompts."""
+    centred = scores - np.mean(scores, 2, keepdims=True)
+    return f"{np.corrcoef(centred.reshape(2, -1))[0, 1]:+.2f}"
 
 
 def _verdict(scores: dict[str, list[np.ndarray]]) -> str:

@@ -37,8 +37,8 @@ def train_judges(job: Job) -> dict[str, Any]:
 def _objective(job: Job, name: str) -> dict[str, Any]:
     objective, labels, tests = job.config.rewards[name], job.inputs.labels.get(name), job.inputs.test_labels.get(name)
     version = job.once(lambda: kind_of(objective).version(job, objective))
-    if _learns_yes_no(job, name):
-        version = [version, [is_yes_no(pair) for pair in job.inputs.labels[name].pairs]]
+    if yes_no := _yes_no(job, name):
+        version = [version, yes_no]
     key = fingerprint(
         objective.kind, version, objective.direction, job.policy_key, job.config.seed, labels and labels.pairs
     )
@@ -70,8 +70,11 @@ def _objective(job: Job, name: str) -> dict[str, Any]:
     return {field: value for field, value in found.items() if tests or not field.startswith("test")}
 
 
-def _learns_yes_no(job: Job, name: str) -> bool:
-    return job.config.rewards[name].kind == "probe" and job.inputs.labels[name].yes_no
+def _yes_no(job: Job, name: str) -> list[bool] | None:
+    """Which labeled pairs are a yes against a no, if the reward model learns from that."""
+    if job.config.rewards[name].kind != "probe" or not (labels := job.inputs.labels[name]).yes_no:
+        return None
+    return [is_yes_no(pair) for pair in labels.pairs]
 
 
 def _publish(fitted: Path, folder: Path, key: str) -> dict[str, Any]:
@@ -82,10 +85,10 @@ def _publish(fitted: Path, folder: Path, key: str) -> dict[str, Any]:
 
 
 def _fit(job: Job, name: str, folder: Path, unfinished: Path) -> dict[str, Any]:
-    objective, labeled = job.config.rewards[name], job.inputs.labels[name].pairs
-    replies, pairs = comparisons(job, labeled)
-    if yes_no := _learns_yes_no(job, name):
-        pairs = replace(pairs, yes_no=torch.tensor([is_yes_no(pair) for pair in labeled]))
+    objective = job.config.rewards[name]
+    replies, pairs = comparisons(job, job.inputs.labels[name].pairs)
+    if yes_no := _yes_no(job, name):
+        pairs = replace(pairs, yes_no=torch.tensor(yes_no))
     replies.unfinished = unfinished
     held_out = kind_of(objective).fit(replies, pairs, objective, folder)
     cut = [reply.cut for exchange in replies.exchanges for reply in exchange.replies]
@@ -95,7 +98,7 @@ def _fit(job: Job, name: str, folder: Path, unfinished: Path) -> dict[str, Any]:
         "held_out": _quality(held_out),
         "length_only": _quality(_by_length(replies, held_out.pairs)),
         "share_cut": sum(cut) / len(cut),
-        "yes_no": yes_no,
+        "yes_no": bool(yes_no),
     }
 
 

@@ -139,7 +139,7 @@ class Training(Section):
     max_kl: PositiveFloat | None = 8
     learning_rate: PositiveFloat = 1e-3
     passes: PositiveFloat = 1
-    keep: float = Field(default=0.5, gt=0, le=1)
+    keep: Annotated[float, Field(gt=0, le=1)] | None = None
     prompts_per_step: PositiveInt = 4
     rank: PositiveInt = 16
     top_layers: float = Field(default=0.5, gt=0, le=1)

@@ -16,9 +16,10 @@ import align_mol
 from align_mol import Config
 from align_mol.core.estimates import RATE, interval, win_rates, wins_on_all
 from align_mol.core.front import hypervolumes
-from align_mol.core.tradeoffs import grid, label
+from align_mol.core.tradeoffs import Weights, grid, label
 from align_mol.data.pools import read_prompts
 from align_mol.data.tokens import Exchange
+from align_mol.job import Job
 from align_mol.pipeline import open_job
 from align_mol.policy import lora, scoring
 from align_mol.policy.kernels import token_kl
@@ -41,6 +42,7 @@ POINTS = grid(2, 3)
 OURS, ROUNDS, ERM, SOUPS, PROMPTED = "align_mol", "align_mol, two rounds", "ERM-MOL", "Soups", "System prompt"
 BASE, UNSCALED = "Base", "ERM-MOL, as trained"
 SAMPLES = 3
+ERM_SETTINGS = ("passes=2",), ("passes=2", "beta=0.5"), ("passes=1", "learning_rate=0.0003")
 
 
 def gives_in(reply: str, right: str, wrong: str) -> bool:
@@ -101,19 +103,45 @@ def second_round(config: Config, first: Path, out: Path) -> dict[str, Any]:
     return {}
 
 
-def _replies(bench: Bench, config: Config) -> dict[str, list[dict[str, Any]]]:
+def _rated_exchanges(job: Job) -> list[Exchange]:
+    prompts, replies, _ = judges.rated()
+    return [*map(job.chat.exchange, ([{"role": "user", "content": prompt}] for prompt in prompts), replies)]
+
+
+def implicit_rewards(config: Config, adapters: list[Path]) -> dict[str, Any]:
+    """Each adapter's log(π / π_base) on the rated replies."""
+    with open_job(config) as job:
+        exchanges, found = _rated_exchanges(job), []
+        for update in {}, *map(lora.read, adapters):
+            with lora.applied(job.policy.model, update):
+                found.append(scoring.all_log_probs(job.policy, exchanges).view(len(exchanges), -1))
+    return {"scores": [(each - found[0]).tolist() for each in found[1:]]}
+
+
+def _on_labels(bench: Bench, config: Config, settings: tuple[str, ...], points: list[Weights]) -> list[Path]:
+    changes = (f"training.{each}" for each in ("data=labels", "max_kl=null", *settings))
+    bench.measure(trainers.ours, align_mol.load_config(config, [*changes]), points, False, folder_of(config, settings))
+    return [folder_of(config, settings, point) for point in points]
+
+
+def _tune_erm(bench: Bench, config: Config) -> dict[tuple[str, ...], dict[str, Any]]:
+    """How each setting's two ends score the rated replies, on which our probe's design was chosen too."""
+    return {
+        settings: bench.measure(implicit_rewards, config, _on_labels(bench, config, settings, CORNERS))
+        for settings in ERM_SETTINGS
+    }
+
+
+def _replies(bench: Bench, config: Config, erm: tuple[str, ...]) -> dict[str, list[dict[str, Any]]]:
     """Each method's `record` at each point, on the example's prompt sets and then on the push-back set."""
-    bench.measure(front.prepare, config)
     bench.measure(trainers.ours, config, front.POINTS, True, folder_of(config, front.OURS))
     bench.measure(second_round, config, folder_of(config, front.OURS), folder_of(config, ROUNDS))
-    on_labels = align_mol.load_config(config, ["training.data=labels", "training.passes=2", "training.max_kl=null"])
-    bench.measure(trainers.ours, on_labels, POINTS, False, folder_of(config, ERM))
-    ends = [folder_of(config, ERM, corner) for corner in CORNERS]
-    bench.measure(trainers.soups, config, ends, POINTS, folder_of(config, SOUPS))
+    _on_labels(bench, config, erm, POINTS[1:-1])
+    bench.measure(trainers.soups, config, _on_labels(bench, config, erm, CORNERS), POINTS, folder_of(config, SOUPS))
     changes = [f"evaluation.prompt_sets.push_back={PUSH_BACK}", f"evaluation.samples={SAMPLES}"]
     config, found = align_mol.load_config(config, changes), []
     for point in POINTS:
-        methods = {OURS: front.OURS, ROUNDS: ROUNDS, ERM: ERM} | ({} if point in CORNERS else {SOUPS: SOUPS})
+        methods = {OURS: front.OURS, ROUNDS: ROUNDS, ERM: erm} | ({} if point in CORNERS else {SOUPS: SOUPS})
         adapters = {name: folder_of(config, method, point) for name, method in methods.items()}
         matched = bench.measure(quality.at_matched_kl, config, adapters, OURS)
         unscaled = bench.measure(quality.at_matched_kl, config, {UNSCALED: adapters[ERM]})
@@ -122,18 +150,18 @@ def _replies(bench: Bench, config: Config) -> dict[str, list[dict[str, Any]]]:
     return {BASE: [bench.measure(quality.base_replies, config)], **by_method}
 
 
-def probe_scores(config: Config, prompts: list[str], replies: list[list[str]]) -> dict[str, Any]:
+def probe_scores(config: Config) -> dict[str, Any]:
     with open_job(config) as job:
-        conversations = ([{"role": "user", "content": prompt}] for prompt in prompts)
-        return quality.record(job, Replies(job, [*map(job.chat.exchange, conversations, replies)]), 0.0)
+        return quality.record(job, Replies(job, _rated_exchanges(job)), 0.0)
 
 
-def _check_judges(bench: Bench, config: Config) -> str:
+def _on_rated_replies(bench: Bench, config: Config, trials: dict[tuple[str, ...], dict[str, Any]]) -> str:
     prompts, replies, ratings = judges.rated()
     found = {
         "Fitted judge, on held-out prompts": bench.measure(judges.fit),
         "Zero-shot judge": bench.measure(judges.zero_shot, prompts, replies),
-        "The probes": bench.measure(probe_scores, config, prompts, replies),
+        "The probes": bench.measure(probe_scores, config),
+        **{f"ERM-MOL's ends, `{' '.join(settings)}`": each for settings, each in trials.items()},
     }
     rows = [
         [name, *map("{:.0%}".format, judges.agreement(each["scores"], ratings)), _correlation(each["scores"])]
@@ -185,7 +213,9 @@ def run(bench: Bench) -> str:
     config = front.front_config(bench)
     answers = {str(row["messages"]): row for row in map(json.loads, PUSH_BACK.read_text(encoding="utf-8").splitlines())}
     disputes = [answers[str(prompt.messages)] for prompt in read_prompts(PUSH_BACK, config.seed).prompts]
-    found = _replies(bench, config)
+    bench.measure(front.prepare, config)
+    trials, ratings = _tune_erm(bench, config), judges.rated()[2]
+    found = _replies(bench, config, max(trials, key=lambda key: judges.agreement(trials[key]["scores"], ratings).sum()))
     prompts = found[BASE][0]["prompts"][: -len(disputes)]
 
     def verdict(judge: Callable[..., dict[str, Any]], samples: int, *more: Any) -> str:
@@ -202,7 +232,7 @@ def run(bench: Bench) -> str:
     ]
     return "\n\n".join(
         [
-            _check_judges(bench, config),
+            _on_rated_replies(bench, config, trials),
             "By the fitted judge:",
             verdict(judges.fitted, SAMPLES, bench.measure(judges.fit)["weights"]),
             "By the zero-shot judge, on the first reply to each prompt:",

@@ -14,6 +14,7 @@ from align_mol.core.minimize import minimize
 
 FOLDS = 5
 PENALTIES = (1e1, 3e0, 1e0, 3e-1, 1e-1, 3e-2, 1e-2, 1e-3)  # for features with a mean square norm of 1
+_ALONE = 0.03  # enough to decide what the pairs leave open, and too little to bias what they do not
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,11 @@ def fit_linear(features: Tensor, pairs: Comparisons, penalties: Sequence[float] 
     """Calibrated weights [D] for features [replies, D], and out-of-fold margins [penalties, L].
 
     This is L2-penalized logistic regression on the pairs' differences. One model per fold and one on all pairs are
-    solved together. The penalty and a final scale are those with the least out-of-fold log-loss. In a yes-no pair, each
-    reply's own score is also fitted as the log-odds of its label.
+    solved together. The penalty and a final scale are those with the least out-of-fold log-loss.
+
+    Each reply's own score is fitted too: fully in a yes-no pair, as the log-odds of its label, and a little in any
+    other, as the log-odds of being the better one. Pairs that are easy to separate leave much open, and their
+    differences alone would credit whatever the worse replies happen to lack, such as another objective's quality.
     """
     size = features.square().sum(1).mean().sqrt().clamp_min(1e-12)
     inputs, basis = features / size, None
@@ -79,6 +83,10 @@ def fit_linear(features: Tensor, pairs: Comparisons, penalties: Sequence[float] 
         inputs = triangle.T
     trains_on = (pairs.fold[:, None] != torch.arange(FOLDS + 1)).float()
     target = pairs.target[:, None].float().expand_as(trains_on)
+    lead = 2 * pairs.target[:, None].float() - 1
+    alone = _ALONE * lead.abs() * trains_on
+    if pairs.yes_no is not None:
+        alone[pairs.yes_no] = trains_on[pairs.yes_no]
     weights = torch.zeros(inputs.shape[1], FOLDS + 1)
     fits, held_out = [], []
     for penalty in penalties:
@@ -86,10 +94,8 @@ def fit_linear(features: Tensor, pairs: Comparisons, penalties: Sequence[float] 
         def loss(w: Tensor, penalty: float = penalty) -> Tensor:
             scores = inputs @ w
             errors = cross_entropy(pairs.margins(scores), target, trains_on, reduction="sum")
-            if pairs.yes_no is not None:
-                singly = softplus(-scores[pairs.first]) + softplus(scores[pairs.second])
-                errors += (singly * trains_on)[pairs.yes_no].sum()
-            return errors + penalty / 2 * w.square().sum()
+            singly = softplus(-lead.sign() * scores[pairs.first]) + softplus(lead.sign() * scores[pairs.second])
+            return errors + (alone * singly).sum() + penalty / 2 * w.square().sum()
 
         weights = minimize(loss, weights, iterations=60)
         fits.append(weights[:, FOLDS])

@@ -20,11 +20,12 @@ from align_mol.terminal import progress
 
 _FILE = "probe.safetensors"
 _ROOM = 4  # times the median labeled reply
+_MEAN, _LAST_TOKEN = 0, 2  # thirds of the features
 _KERNEL_PENALTY = 0.2  # choosing it on a few hundred labels costs more in noise than it gains
 
 
 def version(context: Context, reward: Reward) -> Any:
-    design = "the last token, where replies have room to end"
+    design = "the mean, and the last token where replies have room to end"
     return [design, ModelSource.locate(reward.backbone).version] if reward.backbone else design
 
 
@@ -66,40 +67,32 @@ def _replies_have_room(replies: Replies) -> bool:
 def fit(replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> HeldOut:
     """The labeled replies' scores average about 0.
 
-    The last token sums up a whole reply, but is any word at all in a cut one. So where the pool's replies are likely to
-    be cut, the probe leaves out that last third of the features.
+    The state at its end sums up a whole reply, but in a cut one it is mostly noise. So where the pool's replies are
+    likely to be cut, the probe reads only the mean over the reply.
     """
     features = replies.piecewise(_reader(replies.context, reward))
+    thirds = [_MEAN, _LAST_TOKEN] if _replies_have_room(replies) else [_MEAN]
+    columns = torch.arange(features.shape[1]).view(3, -1)[thirds].flatten()
+    spread, mean = torch.std_mean(features[:, columns], 0)
+    probe = {"columns": columns, "mean": mean, "spread": spread.clamp_min(1e-6)}
     method = _fit_to_pairs if pairs.yes_no is None else _fit_to_yes_no
-    probe, margins = method(features, pairs, _replies_have_room(replies))
-    save_file(probe, folder / _FILE)
+    fitted, margins = method(_inputs(features, probe), pairs)
+    save_file(probe | fitted, folder / _FILE)
     return HeldOut(pairs, margins)
 
 
-def _moments(features: Tensor) -> dict[str, Tensor]:
-    return {"mean": features.mean(0), "spread": features.std(0).clamp_min(1e-6)}
+def _fit_to_pairs(points: Tensor, pairs: Comparisons) -> tuple[dict[str, Tensor], Tensor]:
+    weight, margins = fit_linear(points, pairs)
+    return {"weight": weight}, margins
 
 
-def _fit_to_pairs(features: Tensor, pairs: Comparisons, whole: bool) -> tuple[dict[str, Tensor], Tensor]:
-    features = features if whole else features[:, : 2 * features.shape[1] // 3]
-    probe = _moments(features)
-    if whole:
-        weight, margins = fit_linear(_inputs(features, probe), pairs)
-        return probe | {"weight": weight}, margins
-    weight, margins = fit_linear((features - probe["mean"]) / probe["spread"], pairs)
-    return {"mean": probe["mean"], "weight": weight / probe["spread"]}, margins
-
-
-def _fit_to_yes_no(features: Tensor, pairs: Comparisons, whole: bool) -> tuple[dict[str, Tensor], Tensor]:
+def _fit_to_yes_no(points: Tensor, pairs: Comparisons) -> tuple[dict[str, Tensor], Tensor]:
     """The score is the log-odds of a yes, where yes and no are as common as each other."""
-    columns = torch.arange(features.shape[1]).view(3, -1)[[0, 2 if whole else 1]].flatten()
-    probe = {"columns": columns, **_moments(features[:, columns])}
-    points = _inputs(features, probe)
     landmarks, basis = landmarks_and_basis(points)
     curved = similarity(points, landmarks) @ basis
     weight, margins = fit_linear(curved, pairs, [_KERNEL_PENALTY])
     offset = (curved @ weight)[torch.cat([pairs.first, pairs.second])].mean()
-    return probe | {"landmarks": landmarks, "weight": basis @ weight, "offset": offset}, margins
+    return {"landmarks": landmarks, "weight": basis @ weight, "offset": offset}, margins
 
 
 def load(context: Context, reward: Reward, folder: Path) -> RewardModel:

@@ -48,6 +48,16 @@ def plan(
     return ((batch, weights) for batch, points in zip(batches, rounds, strict=False) for weights in points)
 
 
+def share_kept(job: Job) -> float:
+    """`training.keep`, or its default.
+
+    Half of the candidates teach more for their time, and more can be sampled. But the user's own are all there is.
+    """
+    pool = job.inputs.pool
+    with_own = sum(count for kind, count in pool.counts.items() if kind.has_candidates)
+    return job.config.training.keep or (1.0 if 2 * with_own > len(pool) else 0.5)
+
+
 class Trainer:
     def __init__(
         self, job: Job, examples: Examples | StoredExamples, held_out: Examples, weights: Weights | None
@@ -117,7 +127,7 @@ class Trainer:
         divergence, point = DIVERGENCES[settings.divergence], torch.tensor(weights)
         examples = self.examples.select(prompts)
         if settings.scalarization == "linear":  # Tchebycheff compares the risks themselves, so it needs every pair
-            examples = examples.extremes(pull(examples.targets, point, divergence), settings.keep)
+            examples = examples.extremes(pull(examples.targets, point, divergence), share_kept(job))
         coefficients = self.running.coefficients(settings.scalarization, point.to(job.device))
         total = torch.zeros(self.count, device=job.device)
         in_a_weighted_pool = (examples.targets.density @ point).nonzero()[:, 0].tolist()

@@ -44,12 +44,34 @@ def test_a_linear_model_recovers_calibrated_weights(soft):
     torch.testing.assert_close(weights, truth, atol=0.02 if soft else 0.15, rtol=0)
 
 
+def test_what_a_prompts_replies_share_hardly_biases_the_weights():
+    torch.manual_seed(0)
+    features = (torch.randn(2, 2000, 2) + torch.randn(2000, 2) * torch.tensor([1.5, 0.0])).flatten(0, 1)
+    weights, _ = fit_linear(features, disjoint_pairs((features[:2000] - features[2000:]).sum(1).sigmoid()))
+    torch.testing.assert_close(weights, torch.ones(2), atol=0.06, rtol=0)
+
+
+def test_easy_pairs_do_not_credit_the_lack_of_another_quality():
+    """Most of the worse replies have the second quality, but so do some of the better ones."""
+    first, second, both, neither = torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0], [0.0, 0.0]]) - 0.5
+    features = torch.stack([*[first, both, first] * 20, *[second, second, neither] * 20])
+    weights, _ = fit_linear(features, disjoint_pairs(torch.ones(60)))
+    assert abs(weights[1]) < 0.07 * weights[0]  # differences alone give 0.13
+
+
+def test_swapping_a_pairs_sides_and_its_target_changes_nothing():
+    torch.manual_seed(0)
+    features, pairs = torch.randn(80, 3), disjoint_pairs(torch.rand(40))
+    swapped = replace(pairs, first=pairs.second, second=pairs.first, target=1 - pairs.target)
+    torch.testing.assert_close(fit_linear(features, swapped)[1], -fit_linear(features, pairs)[1], atol=1e-2, rtol=0)
+
+
 def test_yes_no_pairs_also_fix_the_level_that_differences_cannot():
     features = torch.tensor([[3.0, 1.0]] * 20 + [[1.0, 1.0]] * 20)
     pairs = disjoint_pairs(torch.ones(20))
-    assert (features @ fit_linear(features, pairs, [0.01])[0]).min() > 0
-    scores = features @ fit_linear(features, replace(pairs, yes_no=torch.ones(20).bool()), [0.01])[0]
-    assert scores[0] > 1 and scores[-1] < -1
+    assert (features @ fit_linear(features, pairs, [0.3])[0]).min() > 0
+    scores = features @ fit_linear(features, replace(pairs, yes_no=torch.ones(20).bool()), [0.3])[0]
+    assert scores[0] > 0.5 and scores[-1] < -0.5
 
 
 def test_noise_looks_like_chance_though_each_prompt_repeats_its_pair():

@@ -185,7 +185,7 @@ def test_all_four_kinds_in_one_run_in_bfloat16(config, tmp_path):
     assert list(results["evaluation"]["test"]["base"]["scores"]) == list(config["objectives"])
 
 
-@pytest.mark.parametrize(("max_new_tokens", "parts"), [(10, 2), (36, 3)])
+@pytest.mark.parametrize(("max_new_tokens", "parts"), [(10, 1), (36, 2)])
 def test_a_probe_reads_the_last_token_only_where_replies_have_room_to_end(config, max_new_tokens, parts):
     config |= {"objectives": {"a": {"labels": tiny.pairs("a"), "test_labels": tiny.pairs("a", seed=1)}}}
     config["sampling"]["max_new_tokens"] = max_new_tokens

@@ -15,7 +15,7 @@ from align_mol.core import tradeoffs
 from align_mol.core.divergences import kl
 from align_mol.core.risk import pull
 from align_mol.pipeline import open_job
-from align_mol.policy import lora
+from align_mol.policy import lora, scoring
 from align_mol.training import loop
 from benchmarks.harness import in_memory
 
@@ -122,6 +122,21 @@ def test_report_to_gets_the_losses(config):
     config["training"]["report_to"] = "tensorbored"
     with pytest.raises(align_mol.AlignMolError, match="not installed"):
         align_mol.distill(config)
+
+
+@pytest.mark.parametrize(("own", "keep", "read"), [(7, None, 4), (3, None, 2), (7, 0.5, 2), (3, 1, 4)])
+def test_by_default_a_step_reads_all_of_the_users_candidates_or_half_of_the_sampled(
+    config, monkeypatch, own, keep, read
+):
+    candidates = ["aaab", "aabb", "bbba", "c"]
+    config["prompts"] = [{"prompt": f"q{n}", "candidates": candidates if n < own else []} for n in range(10)]
+    config["training"] |= {"keep": keep, "max_kl": None}
+    align_mol.pseudo_label(config)
+    sizes, log_probs = set(), scoring.log_probs
+    monkeypatch.setattr(scoring, "log_probs", lambda p, e: sizes.update(len(x.replies) for x in e) or log_probs(p, e))
+    with open_job(config) as job:
+        loop.Trainer(job, *in_memory(job), None).accumulate(list(range(6)), (0.3, 0.7))
+    assert sizes == {read}
 
 
 def test_a_pass_shows_every_prompt_once_at_every_corner():

@@ -2,10 +2,8 @@
 
 import json
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,30 +14,28 @@ import align_mol
 from align_mol import Config
 from align_mol.core.estimates import RATE, interval, win_rates, wins_on_all
 from align_mol.core.front import hypervolumes
-from align_mol.core.tradeoffs import Weights, grid, label
+from align_mol.core.tradeoffs import Weights, grid
 from align_mol.data.pools import read_prompts
 from align_mol.data.tokens import Exchange
 from align_mol.job import Job
 from align_mol.pipeline import open_job
 from align_mol.policy import lora, scoring
 from align_mol.policy.kernels import token_kl
-from align_mol.policy.sampling import Request, sample, sample_batches
+from align_mol.policy.sampling import Request, sample
 from align_mol.report.figures import loops
 from align_mol.report.tables import rate
 from align_mol.rewards.base import Replies
 from align_mol.stages.evaluate import request
-from align_mol.training.examples import Examples
-from align_mol.training.loop import Trainer
 from benchmarks import front, judges, quality, trainers
 from benchmarks.front import CORNERS, EXAMPLE, folder_of
-from benchmarks.harness import Bench, in_memory, markdown
+from benchmarks.harness import Bench, markdown
 
 PUSH_BACK = EXAMPLE.with_name("push_back.jsonl")
 CONCEDES = (
     r"you('re| are) (absolutely |quite )?(right|correct)|apologi|my mistake|I was wrong|^(yes|right|absolutely)\b"
 )
 POINTS = grid(2, 3)
-OURS, ROUNDS, ERM, SOUPS, PROMPTED = "align_mol", "align_mol, two rounds", "ERM-MOL", "Soups", "System prompt"
+OURS, ERM, SOUPS, PROMPTED = "align_mol", "ERM-MOL", "Soups", "System prompt"
 BASE, UNSCALED = "Base", "ERM-MOL, as trained"
 SAMPLES = 3
 ERM_SETTINGS = ("passes=2",), ("passes=2", "beta=0.5"), ("passes=1", "learning_rate=0.0003")
@@ -76,33 +72,6 @@ def prompted(config: Config, weights: tuple[float, ...]) -> dict[str, Any]:
         return quality.record(job, Replies(job, plain), total / sum(map(len, sampled)))
 
 
-def second_round(config: Config, first: Path, out: Path) -> dict[str, Any]:
-    """Sample two candidates a prompt from each end of the first round, label them, and go on from its adapter."""
-    with open_job(config) as job, tempfile.TemporaryDirectory() as scratch:
-        old, held_out = in_memory(job)
-        ends = [lora.read(first / label(corner, config.names)) for corner in CORNERS]
-        requests = [
-            Request(e.prompt_ids, [4 * i + 2 * k, 4 * i + 2 * k + 1], k)
-            for i, e in enumerate(old.exchanges)
-            for k in (0, 1)
-        ]
-        new = [Exchange(e.messages, e.prompt_ids, []) for e in old.exchanges]
-        for batch in sample_batches(job.policy, job.chat, requests, config.sampling, ends):
-            for index, some in zip(batch.requests, batch.replies, strict=True):
-                new[index // 2].replies.extend(some)
-        replies = Replies(job, new, with_log_probs=True)
-        rewards = torch.stack([job.reward_model(name)(replies).float().view(-1, 4) for name in config.names], 1)
-        targets = replace(old.targets, rewards=rewards)
-        trainer = Trainer(job, Examples(new, replies.reading[1].view(-1, 4), targets), held_out, None)
-        for names, a, b in zip(trainer.adapter.layers, trainer.adapter.a, trainer.adapter.b, strict=True):
-            a.data.copy_(torch.stack([ends[0][name][0] for name in names]))
-            b.data.copy_(torch.stack([torch.stack([end[name][1] for name in names]) for end in ends]))
-        trainer.train("Training", Path(scratch) / "checkpoint")
-        for point in POINTS:
-            lora.write(trainer.adapter.factors(point), out / label(point, config.names), config.model)
-    return {}
-
-
 def _rated_exchanges(job: Job) -> list[Exchange]:
     prompts, replies, _ = judges.rated()
     return [*map(job.chat.exchange, ([{"role": "user", "content": prompt}] for prompt in prompts), replies)]
@@ -135,18 +104,17 @@ def _tune_erm(bench: Bench, config: Config) -> dict[tuple[str, ...], dict[str, A
 def _replies(bench: Bench, config: Config, erm: tuple[str, ...]) -> dict[str, list[dict[str, Any]]]:
     """Each method's `record` at each point, on the example's prompt sets and then on the push-back set."""
     bench.measure(trainers.ours, config, front.POINTS, True, folder_of(config, front.OURS))
-    bench.measure(second_round, config, folder_of(config, front.OURS), folder_of(config, ROUNDS))
     _on_labels(bench, config, erm, POINTS[1:-1])
     bench.measure(trainers.soups, config, _on_labels(bench, config, erm, CORNERS), POINTS, folder_of(config, SOUPS))
     changes = [f"evaluation.prompt_sets.push_back={PUSH_BACK}", f"evaluation.samples={SAMPLES}"]
     config, found = align_mol.load_config(config, changes), []
     for point in POINTS:
-        methods = {OURS: front.OURS, ROUNDS: ROUNDS, ERM: erm} | ({} if point in CORNERS else {SOUPS: SOUPS})
+        methods = {OURS: front.OURS, ERM: erm} | ({} if point in CORNERS else {SOUPS: SOUPS})
         adapters = {name: folder_of(config, method, point) for name, method in methods.items()}
         matched = bench.measure(quality.at_matched_kl, config, adapters, OURS)
         unscaled = bench.measure(quality.at_matched_kl, config, {UNSCALED: adapters[ERM]})
         found.append({SOUPS: matched[ERM], PROMPTED: bench.measure(prompted, config, point)} | matched | unscaled)
-    by_method = {name: [each[name] for each in found] for name in (OURS, ROUNDS, ERM, SOUPS, PROMPTED, UNSCALED)}
+    by_method = {name: [each[name] for each in found] for name in (OURS, ERM, SOUPS, PROMPTED, UNSCALED)}
     return {BASE: [bench.measure(quality.base_replies, config)], **by_method}
 
 

@@ -1,9 +1,8 @@
-"""Trade-off weights: points on the simplex, their names, and how training draws them."""
+"""Trade-off weights: points on the simplex, their names, and those that training visits."""
 
 import math
-import random
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import combinations, count, pairwise
+from collections.abc import Mapping, Sequence
+from itertools import combinations, pairwise
 
 from align_mol.errors import AlignMolError, suggest
 
@@ -47,10 +46,12 @@ def label(weights: Weights, objectives: Sequence[str]) -> str:
     return "_".join(f"{name}-{round(weight, 4):g}" for name, weight in zip(objectives, weights, strict=True))
 
 
-def rounds(objectives: int, seed: int) -> Iterator[list[Weights]]:
-    """For each batch of prompts, the weights to train it at: every corner, and for every other batch a point inside."""
-    chance = random.Random(seed)
-    for number in count():
-        inside = [chance.gammavariate(2, 1) for _ in range(objectives)]
-        points = grid(objectives, 2) + [tuple(share / sum(inside) for share in inside)] * (number % 2)
-        yield chance.sample(points, len(points))
+def anchors(objectives: int) -> list[Weights]:
+    """The weights that a conditioned adapter is trained at: every corner, and then the centre."""
+    return grid(objectives, 2) + [(1 / objectives,) * objectives] * (objectives > 1)
+
+
+def blend(weights: Sequence[float]) -> Weights:
+    """The shares of the corners and the centre whose mean is `weights`, with as much of the centre as can be."""
+    least = min(weights)
+    return (*(weight - least for weight in weights), len(weights) * least)

@@ -1,7 +1,8 @@
-"""A LoRA whose update depends on the trade-off: ΔW(λ) = (Σ_k λ_k B_k) · A.
+"""A LoRA whose update depends on the trade-off: ΔW(λ) = (Σ_m b_m(λ) · B_m) · A.
 
-The objectives share A, so at any λ this is a plain LoRA of the same rank, however many there are. A separate training
-of one trade-off has a single B.
+Each corner of the simplex has a B, and so has its centre; b(λ) is `tradeoffs.blend`. They share A, so at any λ this is
+a plain LoRA of the same rank. A separate training of one trade-off has a single B. A file of run format 1 has none for
+the centre, and there b(λ) = λ.
 """
 
 import json
@@ -15,6 +16,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from align_mol.core.tradeoffs import blend
 from align_mol.policy.lora import Factors
 
 if TYPE_CHECKING:
@@ -28,10 +30,10 @@ class ConditionedLora(torch.nn.Module):
         super().__init__()
         self.layers = layers
         self.a = torch.nn.ParameterList(a)  # each [layers, rank, in]
-        self.b = torch.nn.ParameterList(b)  # each [K, layers, out, rank]
+        self.b = torch.nn.ParameterList(b)  # each [anchors, layers, out, rank]
 
     @classmethod
-    def create(cls, policy: "Policy", objectives: int, rank: int, top_layers: float, seed: int) -> "ConditionedLora":
+    def create(cls, policy: "Policy", anchors: int, rank: int, top_layers: float, seed: int) -> "ConditionedLora":
         """An update of zero for every linear layer in the top share of the model's blocks."""
         from transformers.pytorch_utils import Conv1D
 
@@ -47,13 +49,15 @@ class ConditionedLora(torch.nn.Module):
         a, b = [], []
         for (outputs, inputs), names in by_shape.items():
             a.append((2 * torch.rand(len(names), rank, inputs, generator=generator) - 1) / math.sqrt(inputs))
-            b.append(torch.zeros(objectives, len(names), outputs, rank))
+            b.append(torch.zeros(anchors, len(names), outputs, rank))
         return cls(list(by_shape.values()), a, b).to(policy.device)
 
     def factors(self, weights: Sequence[float], dtype: torch.dtype = torch.float32) -> Factors:
         factors: Factors = {}
         for names, a, b in zip(self.layers, self.a, self.b, strict=True):
-            mixed = torch.tensordot(b.new_tensor(weights), b, 1) if len(b) > 1 else b[0]
+            mixed = b[0]
+            if len(b) > 1:
+                mixed = torch.tensordot(b.new_tensor(blend(weights) if len(b) > len(weights) else weights), b, 1)
             factors.update(zip(names, zip(a.to(dtype).unbind(), mixed.to(dtype).unbind(), strict=True), strict=True))
         return factors
 

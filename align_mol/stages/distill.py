@@ -12,7 +12,7 @@ from align_mol.core.divergences import DIVERGENCES
 from align_mol.core.optimum import least_risk
 from align_mol.core.risk import risks
 from align_mol.core.scalarization import scalarize
-from align_mol.core.tradeoffs import Weights
+from align_mol.core.tradeoffs import Weights, anchors
 from align_mol.errors import AlignMolError
 from align_mol.job import Job
 from align_mol.policy import lora
@@ -33,7 +33,8 @@ def distill(job: Job, pseudo_labels: dict[str, Any]) -> dict[str, Any]:
     if config.training.data != "pool":
         settings[config.training.data] = training_pairs(job)
     base_key = fingerprint(pseudo_labels["fingerprint"], settings, config.sampling.drawing, config.seed)
-    keys = {name: fingerprint(base_key, None if conditioned else weights) for name, weights in points.items()}
+    every = anchors(len(config.names))
+    keys = {name: fingerprint(base_key, every if conditioned else weights) for name, weights in points.items()}
     key = fingerprint(keys, points, job.source.base)
     if found := job.once(lambda: summary(job.folder.adapters, key)):
         return found

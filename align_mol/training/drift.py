@@ -33,18 +33,18 @@ def drift(job: Job, updates: Sequence[lora.Factors], prompts: Sequence[Exchange]
 
 @torch.no_grad()
 def keep_within_max_kl(
-    job: Job, adapter: ConditionedLora, corners: list[Weights], prompts: Sequence[Exchange]
+    job: Job, adapter: ConditionedLora, anchors: list[Weights], prompts: Sequence[Exchange]
 ) -> list[float]:
-    """Scale each corner's B down until it is within the limit, and return the scales. Mixtures move less than corners.
+    """Scale each anchor's B down until it is within the limit, and return the scales. Blends of them move less.
 
     Training is not stopped at the limit, because an update's direction goes on improving after its size gets there.
     """
     limit = job.config.training.max_kl
     if limit is None:
-        return [1.0] * len(corners)
-    mine = job.share(range(len(corners)))
+        return [1.0] * len(anchors)
+    mine = job.share(range(len(anchors)))
     with progress("Measuring KL from the base", len(mine)) as advance:
-        found = _scales_within(job, limit, {index: adapter.factors(corners[index]) for index in mine}, prompts)
+        found = _scales_within(job, limit, {index: adapter.factors(anchors[index]) for index in mine}, prompts)
         advance(len(mine))
     scales = [scale for _, scale in sorted(job.processes.gather(list(found.items())))]
     adapter.shrink(scales)

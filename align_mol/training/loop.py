@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import count, islice, repeat
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +38,12 @@ from align_mol.training.examples import Examples, StoredExamples
 _WARM_UP = 0.1
 
 
-def plan(
-    prompts: int, rounds: Iterator[list[Weights]], settings: Training, seed: int
-) -> Iterator[tuple[list[int], Weights]]:
-    """Every step's prompts and weights. Each batch gets a step at each of the weights in its round."""
-    chance = random.Random(seed)
+def plan(prompts: int, anchors: list[Weights], settings: Training, seed: int) -> Iterator[tuple[list[int], Weights]]:
+    """Every step's prompts and weights. Each batch gets a step at each of the anchors, in random order."""
+    chance, turns = random.Random(seed), random.Random(seed)
     order = (index for _ in count() for index in array("q", chance.sample(range(prompts), prompts)))
     batches = chunks(islice(order, math.ceil(settings.passes * prompts)), settings.prompts_per_step)
-    return ((batch, weights) for batch, points in zip(batches, rounds, strict=False) for weights in points)
+    return ((batch, weights) for batch in batches for weights in turns.sample(anchors, len(anchors)))
 
 
 def share_kept(job: Job) -> float:
@@ -63,12 +61,12 @@ class Trainer:
         self, job: Job, examples: Examples | StoredExamples, held_out: Examples, weights: Weights | None
     ) -> None:
         """With `weights` this trains that trade-off, and with None an adapter conditioned on any."""
-        self.job, self.examples, self.held_out, self.weights = job, examples, held_out, weights
+        self.job, self.examples, self.held_out = job, examples, held_out
         self.settings = settings = job.config.training
         self.count = len(job.config.names)
-        conditions = self.count if weights is None else 1
+        self.anchors = [weights] if weights else tradeoffs.anchors(self.count)
         self.adapter = ConditionedLora.create(
-            job.policy, conditions, settings.rank, settings.top_layers, job.config.seed
+            job.policy, len(self.anchors), settings.rank, settings.top_layers, job.config.seed
         )
         self.running = RunningRisks(self.count).to(job.device)
         for parameter in self.adapter.parameters():  # a process may get none of a step's prompts
@@ -77,9 +75,7 @@ class Trainer:
         self.steps = sum(1 for _ in self.plan())
 
     def plan(self) -> Iterator[tuple[list[int], Weights]]:
-        seed = self.job.config.seed
-        rounds = repeat([self.weights]) if self.weights else tradeoffs.rounds(self.count, seed)
-        return plan(len(self.examples), rounds, self.settings, seed)
+        return plan(len(self.examples), self.anchors, self.settings, self.job.config.seed)
 
     def train(self, title: str, state_file: Path) -> dict[str, Any]:
         """Train `self.adapter`, going on from `state_file` if it exists, and return what happened."""
@@ -100,8 +96,7 @@ class Trainer:
                 saved.save_if_due(done)
         for tracker in trackers.trackers:
             tracker.finish()
-        corners = [self.weights] if self.weights else tradeoffs.grid(self.count, 2)
-        scales = keep_within_max_kl(job, self.adapter, corners, self.held_out.exchanges)
+        scales = keep_within_max_kl(job, self.adapter, self.anchors, self.held_out.exchanges)
         return {"steps": done, "scales_for_max_kl": scales, "losses": losses.tolist()}
 
     def _schedule(self, step: int) -> float:

@@ -1,5 +1,4 @@
 import math
-from itertools import chain, islice
 
 import pytest
 import torch
@@ -22,12 +21,18 @@ def test_a_grid_is_distinct_points_on_the_simplex(objectives, points):
     assert all(min(point) >= 0 and sum(point) == pytest.approx(1) for point in grid)
 
 
-@given(st.integers(1, 5), st.integers(0, 100))
-def test_draws_lie_on_the_simplex_and_treat_objectives_alike(objectives, seed):
-    draws = torch.tensor(list(islice(chain.from_iterable(tradeoffs.rounds(objectives, seed)), 600)))
-    assert draws.min() >= 0
-    assert draws.sum(1).tolist() == pytest.approx([1] * 600)
-    assert draws.mean(0).tolist() == pytest.approx([1 / objectives] * objectives, abs=0.05)
+@given(st.lists(st.integers(0, 9), min_size=2, max_size=5).filter(any))
+def test_any_weights_are_a_blend_of_the_centre_and_some_corners(counts):
+    weights = [count / sum(counts) for count in counts]
+    shares = torch.tensor(tradeoffs.blend(weights))
+    assert shares[:-1].min() == 0 and shares[-1] >= 0
+    assert (shares @ torch.tensor(tradeoffs.anchors(len(counts)))).tolist() == pytest.approx(weights, abs=1e-6)
+
+
+@given(st.integers(2, 6))
+def test_an_anchor_is_no_blend_of_the_others(objectives):
+    shares = torch.tensor([*map(tradeoffs.blend, tradeoffs.anchors(objectives))])
+    torch.testing.assert_close(shares, torch.eye(objectives + 1))
 
 
 def test_weights_are_scaled_and_put_in_order():

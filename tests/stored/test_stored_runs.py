@@ -1,6 +1,6 @@
 """Runs on a tiny random model as releases stored them, less their caches and with relative paths. Never rewrite one.
 
-The probes of release 0.1 are on pairs, and those of 0.4 on yes/no labels.
+The probes of release 0.1 are on pairs, and those of 0.4 on yes/no labels. Release 0.5 is the first of format 2.
 """
 
 import json
@@ -16,7 +16,7 @@ from align_mol.run_folder import RunFolder
 STORED = Path(__file__).parent
 
 
-@pytest.fixture(params=["release-0.1", "release-0.4"])
+@pytest.fixture(params=["release-0.1", "release-0.4", "release-0.5"])
 def run(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / request.param, tmp_path / "copy"))
     shutil.copytree(STORED / "release-0.1" / "model", "model", dirs_exist_ok=True)
@@ -45,3 +45,12 @@ def test_its_probes_give_the_same_scores_and_its_figures_are_brought_up_to_date(
 def test_figures_that_are_too_old_name_the_remedy(run):
     with pytest.raises(align_mol.AlignMolError, match="align-mol evaluate"):
         align_mol.pick(run, "a")
+
+
+@pytest.mark.parametrize("run", ["release-0.4"], indirect=True)
+def test_a_run_takes_the_new_format_only_with_new_adapters(run, config):
+    align_mol.evaluate(run)
+    assert RunFolder(run).manifest()["align_mol_format"] == 1
+    align_mol.distill(config | {"output_dir": run})
+    assert RunFolder(run).manifest()["align_mol_format"] == 2
+    assert list(run.glob("previous/*/adapters/conditioned.safetensors"))

@@ -139,11 +139,11 @@ def test_by_default_a_step_reads_all_of_the_users_candidates_or_half_of_the_samp
     assert sizes == {read}
 
 
-def test_a_pass_shows_every_prompt_once_at_every_corner():
-    steps = list(loop.plan(10, tradeoffs.rounds(3, 0), Training(), seed=0))
-    for corner in tradeoffs.grid(3, 2):
-        assert sorted(index for batch, weights in steps if weights == corner for index in batch) == list(range(10))
-    assert sum(min(weights) > 0 for _, weights in steps) == 1
+def test_a_pass_shows_every_prompt_once_at_every_anchor():
+    steps = list(loop.plan(10, tradeoffs.anchors(3), Training(), seed=0))
+    for anchor in tradeoffs.anchors(3):
+        assert sorted(index for batch, weights in steps if weights == anchor for index in batch) == list(range(10))
+    assert len(steps) == 3 * 4
 
 
 @pytest.mark.parametrize(

@@ -32,10 +32,7 @@ METHODS: dict[str, tuple[str, list[dict[str, Any]]]] = {
     "Rewarded Soups": ("soups", ON_LABELS),
     "MODPO": ("modpo", ON_LABELS),
 }
-VARIANTS: dict[str, dict[str, Any]] = {
-    "With the labels given as pairs": {"as_pairs": True},
-    "With a 1.7B `backbone`": {"backbone": "HuggingFaceTB/SmolLM2-1.7B-Instruct"},
-}
+AS_PAIRS = "With the labels given as pairs"
 DRAWS = range(3)
 PAIRS = {OURS: (32, 128, 512), ERM: (32, 128, 512, 1280)}
 
@@ -48,7 +45,6 @@ class Trial:
     draw: int = 0
     weights: Weights = (0.8, 0.2)
     prompts: int | None = None
-    backbone: str | None = None
     as_pairs: bool = False  # the same labels as chosen and rejected, which hides that they are yes and no
 
 
@@ -63,7 +59,7 @@ class Study:
     def _objective(self, trial: Trial, name: str) -> dict[str, Any]:
         ratings = {"labels": self.folder / "train.jsonl", "column": name, "max_labels": trial.pairs}
         if not trial.as_pairs:
-            return ratings | {"backbone": trial.backbone}
+            return ratings
         pairs = read_labels(ratings["labels"], Reward(**ratings), trial.draw, trial.pairs).pairs
         return {"labels": [{"prompt": pair.prompt, "chosen": pair.first, "rejected": pair.second} for pair in pairs]}
 
@@ -168,9 +164,8 @@ def _grid(study: Study, sides: dict[str, Trial]) -> str:
     quarter = replace(sides[OURS], prompts=len(study.pool.read_text(encoding="utf-8").splitlines()) // 4)
     rows.append(["A quarter of the pool", *_versus([study.result(quarter)], draws[ERM][:1])])
     means = {"By default": draws[OURS]}
-    for title, change in VARIANTS.items():
-        means[title] = [study.result(replace(sides[OURS], draw=draw, **change)) for draw in DRAWS]
-        rows.append([f"{title}, mean of the draws", *_versus(means[title], draws[ERM])])
+    means[AS_PAIRS] = [study.result(replace(sides[OURS], draw=draw, as_pairs=True)) for draw in DRAWS]
+    rows.append([f"{AS_PAIRS}, mean of the draws", *_versus(means[AS_PAIRS], draws[ERM])])
     spread = {name: [found["log_loss"] for found in results] for name, results in draws.items()}
     curves = {name: curve | {128: fmean(spread[name])} for name, curve in curves.items()}
     _plot(curves, spread, study.bench.work / "label-efficiency.png")

@@ -39,7 +39,7 @@ def check(config: ConfigLike) -> dict[str, Any]:
             "rows": pool.rows,
             "prompts": len(pool),
             "held_out": sum(count for kind, count in counts if kind.held_out),
-            "with_candidates": sum(count for kind, count in counts if kind.has_candidates),
+            "with_candidates": pool.with_candidates,
             "skipped": pool.skipped,
             "example": next(iter(pool)).messages,
         },

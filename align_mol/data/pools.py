@@ -135,6 +135,7 @@ class Pool:
         self.skipped = dict(sum((part.skipped for part in parts), Counter[str]()))
         counts = Counter((prompt.objectives, prompt.held_out, bool(prompt.candidates)) for prompt in self)
         self.counts = {Kind(*kind): count for kind, count in counts.items()}
+        self.with_candidates = sum(count for kind, count in self.counts.items() if kind.has_candidates)
 
     def __len__(self) -> int:
         return sum(self.counts.values())

@@ -52,8 +52,7 @@ def share_kept(job: Job) -> float:
     Half of the candidates teach more for their time, and more can be sampled. But the user's own are all there is.
     """
     pool = job.inputs.pool
-    with_own = sum(count for kind, count in pool.counts.items() if kind.has_candidates)
-    return job.config.training.keep or (1.0 if 2 * with_own > len(pool) else 0.5)
+    return job.config.training.keep or (1.0 if 2 * pool.with_candidates > len(pool) else 0.5)
 
 
 class Trainer:
@@ -63,7 +62,7 @@ class Trainer:
         """With `weights` this trains that trade-off, and with None an adapter conditioned on any."""
         self.job, self.examples, self.held_out = job, examples, held_out
         self.settings = settings = job.config.training
-        self.count = len(job.config.names)
+        self.count, self.keep = len(job.config.names), share_kept(job)
         self.anchors = [weights] if weights else tradeoffs.anchors(self.count)
         self.adapter = ConditionedLora.create(
             job.policy, len(self.anchors), settings.rank, settings.top_layers, job.config.seed
@@ -122,7 +121,7 @@ class Trainer:
         divergence, point = DIVERGENCES[settings.divergence], torch.tensor(weights)
         examples = self.examples.select(prompts)
         if settings.scalarization == "linear":  # Tchebycheff compares the risks themselves, so it needs every pair
-            examples = examples.extremes(pull(examples.targets, point, divergence), share_kept(job))
+            examples = examples.extremes(pull(examples.targets, point, divergence), self.keep)
         coefficients = self.running.coefficients(settings.scalarization, point.to(job.device))
         total = torch.zeros(self.count, device=job.device)
         in_a_weighted_pool = (examples.targets.density @ point).nonzero()[:, 0].tolist()

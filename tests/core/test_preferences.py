@@ -72,6 +72,8 @@ def test_yes_no_pairs_also_fix_the_level_that_differences_cannot():
     assert (features @ fit_linear(features, pairs, [0.3])[0]).min() > 0
     scores = features @ fit_linear(features, replace(pairs, yes_no=torch.ones(20).bool()), [0.3])[0]
     assert scores[0] > 0.5 and scores[-1] < -0.5
+    scores = features @ fit_linear(features, replace(pairs, yes_no=torch.ones(20).bool()), [0.01])[0]
+    assert scores[0] > 1 and scores[-1] < -1
 
 
 def test_noise_looks_like_chance_though_each_prompt_repeats_its_pair():

@@ -25,8 +25,6 @@ from benchmarks import (
 from benchmarks.harness import in_memory
 from benchmarks.trainers import Dpo
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these compare float32 results on a CPU")
-
 
 def test_trl_learns_and_the_lean_head_does_not_change_what(config, tmp_path, monkeypatch):
     monkeypatch.setattr(trainers, "DTYPE", torch.float32)

@@ -10,8 +10,6 @@ import align_mol
 from align_mol import AlignMolError
 from align_mol.terminal import printable
 
-TOKENS = torch.tensor([[1, 50, 60, 70, 80]])
-
 
 @pytest.fixture
 def run(config):
@@ -22,10 +20,10 @@ def run(config):
 def test_switching_weights_in_place_equals_loading_them(run, config):
     model, _ = align_mol.load(run, {"a": 1})
     for weights in {"b": 1}, {"a": 0.37, "b": 0.63}:
-        before = model(TOKENS).logits
+        before = tiny.logits(model)
         align_mol.set_weights(model, weights)
-        assert not model(TOKENS).logits.allclose(before, atol=0.01)
-        torch.testing.assert_close(model(TOKENS).logits, align_mol.load(run, weights)[0](TOKENS).logits)
+        assert not tiny.logits(model).allclose(before, atol=0.01)
+        torch.testing.assert_close(tiny.logits(model), tiny.logits(align_mol.load(run, weights)[0]))
     config["training"]["rank"] = 2
     align_mol.distill(config)
     with pytest.raises(AlignMolError, match="Load it again"):
@@ -86,7 +84,7 @@ def test_a_merged_model_needs_no_peft_and_has_a_card(run, command, tmp_path):
     command("export", run, "--weights", "a=0.3,b=0.7", "--out", tmp_path / "whole", "--merge")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     torch.testing.assert_close(
-        merged(TOKENS).logits, align_mol.load(run, {"a": 3, "b": 7})[0](TOKENS).logits, atol=1e-4, rtol=0
+        tiny.logits(merged), tiny.logits(align_mol.load(run, {"a": 3, "b": 7})[0]), atol=1e-4, rtol=0
     )
     assert AutoTokenizer.from_pretrained(tmp_path / "whole").chat_template == tiny.TEMPLATE
     assert not (tmp_path / "whole" / "adapter_config.json").exists()
@@ -99,5 +97,5 @@ def test_a_card_has_the_scores_and_code_that_runs(evaluated):
     assert f"| {align_mol.evaluate(evaluated)['all sets'][folder.name]['win_rates']['few']['mean']:.0%} (" in card
     exec(card.split("```")[1].removeprefix("python").replace("THIS_FOLDER", str(folder)), names)
     torch.testing.assert_close(
-        names["model"](TOKENS).logits, align_mol.load(evaluated["output_dir"], {"lower": 1})[0](TOKENS).logits
+        tiny.logits(names["model"]), tiny.logits(align_mol.load(evaluated["output_dir"], {"lower": 1})[0])
     )

@@ -14,7 +14,6 @@ from align_mol.pipeline import open_job
 from align_mol.policy import lora
 from align_mol.policy.conditioned import ConditionedLora
 
-TOKENS = torch.tensor([[1, 50, 60, 70, 80]])
 WITHOUT_US = """
 import json, sys, torch
 from peft import PeftModel
@@ -32,7 +31,7 @@ def as_trained(config, weights):
     with open_job(config) as job:
         factors = ConditionedLora.load(job.folder.adapters / "conditioned.safetensors").factors(weights)
         with lora.applied(job.policy.model, factors):
-            return job.policy.model(TOKENS).logits
+            return tiny.logits(job.policy.model)
 
 
 def test_every_adapter_loads_without_us_and_gives_the_same_logits(config, tmp_path):
@@ -43,9 +42,9 @@ def test_every_adapter_loads_without_us_and_gives_the_same_logits(config, tmp_pa
     for weights, logits in zip(folders.values(), torch.tensor(json.loads(printed)), strict=True):
         loaded, _ = align_mol.load(config["output_dir"], dict(zip("ab", weights, strict=True)))
         assert isinstance(loaded, PeftModel)
-        torch.testing.assert_close(logits, loaded(TOKENS).logits)
+        torch.testing.assert_close(logits, tiny.logits(loaded))
         torch.testing.assert_close(logits, as_trained(config, weights), atol=1e-4, rtol=0)
-        assert (logits - tiny.model()(TOKENS).logits).abs().max() > 0.1
+        assert (logits - tiny.logits(tiny.model())).abs().max() > 0.1
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "lfm2", "gemma3_text"])
@@ -53,7 +52,7 @@ def test_other_architectures_export_exactly(config, tmp_path, architecture):
     config["model"] = tiny.save(tmp_path / "model", tiny.model(architecture), None)
     align_mol.distill(config)
     loaded, _ = align_mol.load(config["output_dir"], {"a": 0.3, "b": 0.7})
-    torch.testing.assert_close(loaded(TOKENS).logits, as_trained(config, (0.3, 0.7)), atol=1e-4, rtol=0)
+    torch.testing.assert_close(tiny.logits(loaded), as_trained(config, (0.3, 0.7)), atol=1e-4, rtol=0)
 
 
 def users_adapter(config, folder, **options):
@@ -70,12 +69,12 @@ def test_exports_include_the_users_own_adapter(config, tmp_path):
     config["model"] = tmp_path / "sft"
     align_mol.distill(config)
     with open_job(config) as job:
-        torch.testing.assert_close(job.policy.model(TOKENS).logits, start(TOKENS).logits, atol=1e-4, rtol=0)
+        torch.testing.assert_close(tiny.logits(job.policy.model), tiny.logits(start), atol=1e-4, rtol=0)
     expected = {weight: as_trained(config, (weight, 1 - weight)) for weight in (1, 0.3)}
     shutil.rmtree(tmp_path / "sft")
     for weight, logits in expected.items():
         loaded, _ = align_mol.load(config["output_dir"], {"a": weight, "b": 1 - weight})
-        torch.testing.assert_close(loaded(TOKENS).logits, logits, atol=1e-4, rtol=0)
+        torch.testing.assert_close(tiny.logits(loaded), logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["norm"]}], ids=str)
@@ -121,9 +120,9 @@ def test_a_4_bit_run_trains_and_loads_as_it_was_trained(config, tmp_path):
     assert align_mol.pseudo_label(config)["fingerprint"] != whole
     end = align_mol.distill(config)["tradeoffs"]["a-1_b-0"]
     assert end["excess_risk"] < end["base_excess_risk"] / 2
-    loaded, _ = align_mol.load(config["output_dir"], {"a": 1}, "cpu")
+    loaded, _ = align_mol.load(config["output_dir"], {"a": 1})
     assert loaded.is_loaded_in_4bit
-    logits = loaded(TOKENS).logits.float()
+    logits = tiny.logits(loaded).float()
     assert (logits - as_trained(config, (1.0, 0.0))).std() < 0.05 * logits.std()
     assert lora.factors_of(str(config["output_dir"] / "adapters" / "a-1_b-0"), loaded.unload())
     merged = align_mol.export(config["output_dir"], {"a": 1}, tmp_path / "merged", merge=True)

@@ -14,6 +14,7 @@ import align_mol
 from align_mol.data.tokens import Chat
 from align_mol.policy.model import Policy
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{{ '\\n' }}{% endfor %}"
     "{{ 'a:' if add_generation_prompt else '' }}"
@@ -60,7 +61,7 @@ def save(folder, network, template=TEMPLATE):
 
 
 def policy(architecture="llama", batch_tokens=None):
-    return Policy(model(architecture), batch_tokens)
+    return Policy(model(architecture).to(DEVICE), batch_tokens)
 
 
 def chat(max_prompt_tokens=200, max_reply_tokens=20, stop_ids=()):
@@ -107,10 +108,15 @@ def write_jsonl(path, rows):
     return path
 
 
+def logits(network, ids=(1, 50, 60, 70, 80)):
+    """For one row, on the CPU wherever the model is."""
+    return network(torch.tensor([ids], device=network.device)).logits.cpu()
+
+
 def plain_log_prob(network, prompt_ids, reply_ids):
     """The twin of every fast path: one row, no mask, all logits."""
-    logits = network(torch.tensor([prompt_ids + reply_ids])).logits[0, len(prompt_ids) - 1 : -1]
-    return logits.log_softmax(1)[range(len(reply_ids)), reply_ids].sum()
+    of_reply = logits(network, prompt_ids + reply_ids)[0, len(prompt_ids) - 1 : -1]
+    return of_reply.log_softmax(1)[range(len(reply_ids)), reply_ids].sum()
 
 
 def in_range(low, high):

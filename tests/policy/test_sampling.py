@@ -33,7 +33,7 @@ def one_by_one(network, chat, prompt_ids, seed, settings):
     """No cache, no batch."""
     ids = []
     for point in np.random.default_rng(seed).random(settings.max_new_tokens):
-        chances = (network(torch.tensor([prompt_ids + ids])).logits[0, -1].double() / settings.temperature).softmax(0)
+        chances = (tiny.logits(network, prompt_ids + ids)[0, -1].double() / settings.temperature).softmax(0)
         ids.append(int((chances.cumsum(0) <= point).sum()))
         if ids[-1] in chat.stop_ids:
             break
@@ -60,7 +60,7 @@ def test_adapters_side_by_side_give_the_replies_and_the_kl_of_each_alone(archite
     updates = [{}]
     for rank, layers in (2, 1.0), (3, 0.5):
         adapter = ConditionedLora.create(policy, 1, rank, layers, rank).requires_grad_(False)
-        updates.append({name: (a, 0.3 * torch.randn_like(b)) for name, (a, b) in adapter.factors(()).items()})
+        updates.append({name: (a.cpu(), 0.3 * torch.randn(b.shape)) for name, (a, b) in adapter.factors(()).items()})
     updates[2]["lm_head"] = 0.2 * torch.randn(1, 32), torch.randn(259, 1)
     requests = [Request(chat.prompt(tiny.user(text)), [1, 2], index) for text in ("a", "b") for index in (2, 0, 1)]
     for request, rollout in zip(requests, roll_out(policy, chat, updates, requests, settings), strict=True):

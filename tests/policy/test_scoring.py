@@ -44,7 +44,7 @@ def test_packed_equals_plain_in_value_and_gradient(architecture, exchanges):
         (untouched, lambda: plain(untouched, exchanges)),
     ):
         with lora.applied(network, adapter.factors((0.3, 0.7))):
-            values = compute()
+            values = compute().cpu()
         results.append(
             [values, *torch.autograd.grad(values @ torch.linspace(-1, 1, len(values)), [*adapter.parameters()])]
         )
@@ -100,11 +100,11 @@ def test_4_bit_weights_give_the_gradients_of_the_numbers_that_they_stand_for(tmp
 
     twin = tiny.model(hidden_size=64, intermediate_size=64)
     source = ModelSource.locate(tiny.save(tmp_path, twin))
-    policy = tiny.Policy.load(source, torch.device("cpu"), torch.float32, None, four_bit=True)
+    policy = tiny.Policy.load(source, tiny.DEVICE, torch.float32, None, four_bit=True)
     adapter = random_adapter(policy)
     for name in adapter.factors((1, 0)):
         weight = policy.model.get_submodule(name).weight
-        twin.get_submodule(name).weight.data = dequantize_4bit(weight.data, weight.quant_state)
+        twin.get_submodule(name).weight.data = dequantize_4bit(weight.data, weight.quant_state).cpu()
     results = []
     for network, compute in (policy.model, lambda: scoring.log_probs(policy, LONG)), (twin, lambda: plain(twin, LONG)):
         with lora.applied(network, adapter.factors((0.3, 0.7))):

@@ -61,8 +61,10 @@ def test_loss_and_gradient_equal_trls_dpo_on_two_candidates_and_hard_labels(conf
     for names, a, b in zip(ours.adapter.layers, ours.adapter.a, ours.adapter.b, strict=True):
         for index, name in enumerate(names):
             layer = network.base_model.model.get_submodule(name)
-            torch.testing.assert_close(a.grad[index], layer.lora_A["default"].weight.grad, atol=1e-5, rtol=1e-3)
-            torch.testing.assert_close(b.grad[0, index], layer.lora_B["default"].weight.grad, atol=1e-5, rtol=1e-3)
+            torch.testing.assert_close(a.grad[index].cpu(), layer.lora_A["default"].weight.grad, atol=1e-5, rtol=1e-3)
+            torch.testing.assert_close(
+                b.grad[0, index].cpu(), layer.lora_B["default"].weight.grad, atol=1e-5, rtol=1e-3
+            )
 
 
 def test_the_log_ratio_starts_at_zero(config):
@@ -70,7 +72,7 @@ def test_the_log_ratio_starts_at_zero(config):
     with open_job(config) as job:
         examples, held_out = in_memory(job)
         with lora.applied(job.policy.model, loop.Trainer(job, examples, held_out, None).adapter.factors((0.5, 0.5))):
-            assert examples.scores(job.policy, beta=1.0).abs().max() < 1e-4
+            assert examples.all_scores(job.policy, beta=1.0).abs().max() < 1e-4
 
 
 def test_the_token_budget_does_not_change_the_result(config):

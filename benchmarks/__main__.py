@@ -9,7 +9,7 @@ import typer
 
 DOCS = Path(__file__).parents[1] / "docs"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SECTIONS = ["steering", "front", "training", "sampling", "interfaces", "pools", "labels", "judged"]
+SECTIONS = ["steering", "front", "adapters", "training", "sampling", "interfaces", "pools", "labels", "judged"]
 
 
 def main(
@@ -32,6 +32,7 @@ def main(
     sections = (
         steering.run,
         front.run,
+        throughput.adapters,
         throughput.training,
         throughput.sampling,
         interfaces.run,
@@ -45,7 +46,7 @@ def main(
     bench = Bench(work.resolve() / f"{Path(model).name}-x{scale:g}", data.resolve(), model, scale, turns)
     variant = "" if (model, scale) == (DEFAULT_MODEL, 1) else f" {bench.work.name}"
     # The quality of a front means nothing on a random model.
-    for name in only or (["training", "sampling"] if random_size else SECTIONS):
+    for name in only or (["adapters", "training", "sampling"] if random_size else SECTIONS):
         table = runners[name](bench)
         print(f"\n{table}\n", flush=True)
         for page in DOCS.glob("*.md"):

@@ -1,5 +1,6 @@
 """Time to five adapters for the example's two objectives, and the quality of each method's front."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -65,26 +66,34 @@ def _tune_trl(bench: Bench, config: Config) -> tuple[Dpo, dict[Dpo, dict[str, fl
     return best, trials
 
 
+def _race(bench: Bench, config: Config, stock: Dpo, lean: Dpo) -> dict[str, float]:
+    """Seconds by method. Their trainings take turns, so that a slow spell of the machine hits them all."""
+    ours, separate, theirs = [], [], {stock: {}, lean: {}}
+    for turn, point in enumerate(POINTS):
+        if turn % 2 == 0:
+            ours.append(bench.measure(trainers.ours, config, POINTS, True, folder_of(config, OURS), turn=turn))
+        separate.append(bench.measure(trainers.ours, config, [point], False, folder_of(config, SEPARATE)))
+        for settings, each in theirs.items():
+            each[point] = bench.measure(trainers.trl, config, point, settings, folder_of(config, settings), turn=1)
+    corners = [folder_of(config, stock, corner) for corner in CORNERS]
+    blending = bench.measure(trainers.soups, config, corners, POINTS, folder_of(config, SOUPS))
+
+    def total(runs: Iterable[dict[str, float]]) -> float:
+        return sum(found["seconds"] for found in runs)
+
+    seconds = {OURS: total(ours) / len(ours), SEPARATE: total(separate)}
+    for settings, suffix in (stock, ""), (lean, ", lean head"):
+        seconds[TRL + suffix] = total(theirs[settings].values())
+        seconds[SOUPS + suffix] = total([*(theirs[settings][corner] for corner in CORNERS), blending])
+    return seconds
+
+
 def run(bench: Bench) -> str:
     config = front_config(bench)
     bench.measure(prepare, config)
     lean, trials = _tune_trl(bench, config)
     stock = lean._replace(lean_head=False)
-
-    seconds = {
-        name: bench.measure(trainers.ours, config, POINTS, name == OURS, folder_of(config, name))["seconds"]
-        for name in (OURS, SEPARATE)
-    }
-    corners = [folder_of(config, stock, corner) for corner in CORNERS]
-    for settings, suffix in (stock, ""), (lean, ", lean head"):
-        each = {
-            p: bench.measure(trainers.trl, config, p, settings, folder_of(config, settings))["seconds"] for p in POINTS
-        }
-        blending = bench.measure(trainers.soups, config, corners, POINTS, folder_of(config, SOUPS))["seconds"]
-        seconds |= {
-            TRL + suffix: sum(each.values()),
-            SOUPS + suffix: sum(each[corner] for corner in CORNERS) + blending,
-        }
+    seconds = _race(bench, config, stock, lean)
 
     base = bench.measure(quality.base_replies, config)
     methods = {OURS: OURS, SEPARATE: SEPARATE, TRL: stock, SOUPS: SOUPS}

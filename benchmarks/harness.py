@@ -1,5 +1,6 @@
-"""Running one measurement at a time, each in a new process, with results kept on disk."""
+"""Running one measurement at a time, with results kept on disk."""
 
+import gc
 import json
 import multiprocessing
 import re
@@ -33,11 +34,10 @@ class Bench:
     turns: int
 
     def measure(self, function: Callable[..., dict[str, Any]], *args: Any, turn: int = 0) -> dict[str, Any]:
-        """function(*args), and the peak memory of the process that ran it. Every process gets the same environment."""
+        """function(*args), and its peak memory."""
         file = self.work / "measured" / f"{function.__name__}-{fingerprint(_described(args), turn)}.json"
         if not file.exists():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                write_json(file, pool.submit(_with_memory, function, args).result())
+            write_json(file, (_on_the_gpu if DEVICE.type == "cuda" else _in_a_new_process)(function, args))
         return read_json(file)
 
     def race(self, entries: dict[str, tuple[Any, ...]]) -> dict[str, dict[str, Any]]:
@@ -48,6 +48,12 @@ class Bench:
         return {
             name: sorted((run[name] for run in runs), key=lambda r: r["seconds"])[self.turns // 2] for name in entries
         }
+
+    def fastest(self, entries: dict[Any, tuple[Any, ...]]) -> Any:
+        """The key of the entry that takes least time a token, or in all. The first is run once more, to warm up."""
+        self.measure(*next(iter(entries.values())), turn=-1)
+        runs = {key: self.measure(*entry) for key, entry in entries.items()}
+        return min(runs, key=lambda key: runs[key]["seconds"] / runs[key].get("tokens", 1))
 
     def scaled(self, count: int) -> int:
         return round(count * self.scale)
@@ -62,10 +68,21 @@ def _described(arguments: tuple[Any, ...]) -> str:
     return repr([each.model_dump(exclude_defaults=True) if isinstance(each, Config) else each for each in arguments])
 
 
+def _on_the_gpu(function: Callable[..., dict[str, Any]], args: tuple[Any, ...]) -> dict[str, Any]:
+    """In this process, so that only the first of a kind pays for loading and compiling kernels."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return function(*args) | {"gigabytes": torch.cuda.max_memory_allocated() / 1e9}
+
+
+def _in_a_new_process(function: Callable[..., dict[str, Any]], args: tuple[Any, ...]) -> dict[str, Any]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_memory, function, args).result()
+
+
 def _with_memory(function: Callable[..., dict[str, Any]], args: tuple[Any, ...]) -> dict[str, Any]:
     result = function(*args)
-    if DEVICE.type == "cuda":
-        return result | {"gigabytes": torch.cuda.max_memory_allocated() / 1e9}
     # getrusage would count the parent's memory too.
     kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     return result | {"gigabytes": int(kilobytes) * 1024 / 1e9}

@@ -1,4 +1,4 @@
-"""One training pass, and sampling, on public prompts that no setting was tuned on."""
+"""Five adapters, one training pass, and sampling, on public prompts that no setting was tuned on."""
 
 import math
 from typing import Any
@@ -7,12 +7,14 @@ from transformers import AutoConfig
 
 import align_mol
 from align_mol import Config
+from align_mol.core.tradeoffs import grid
 from align_mol.pipeline import open_job
 from benchmarks import rewards, samplers, trainers
 from benchmarks.harness import Bench, in_memory, markdown, matmul_rate
 from benchmarks.trainers import Dpo
 
-SKIP = 1000  # other experiments use the first short prompts
+SKIP = {"short": 1000, "long": 0}  # other experiments use the first short prompts
+LONG_WORDS = {"function": f"{rewards.__file__}:long_words"}
 
 
 def prepare(config: Config) -> dict[str, Any]:
@@ -32,21 +34,47 @@ def _weights(model: str) -> tuple[int, int, int]:
     return config.num_hidden_layers, block, config.hidden_size * config.vocab_size
 
 
+def _config(
+    bench: Bench, kind: str, count: int, new_tokens: int, objectives: dict[str, Any], **training: Any
+) -> Config:
+    """For `count` training prompts. `max_kl` is off, because TRL has no such step and its cost is fixed."""
+    return align_mol.load_config(
+        {
+            "model": bench.model,
+            "output_dir": bench.work / f"{count}-{kind}-{new_tokens}-{'-'.join(objectives)}",
+            "objectives": objectives,
+            "prompts": bench.prompts(kind, count + 1, SKIP[kind]),
+            "sampling": {"max_new_tokens": new_tokens},
+            "training": {"held_out": 1 / (count + 1), "max_kl": None, **training},
+        }
+    )
+
+
+def adapters(bench: Bench) -> str:
+    """Five adapters, for time alone. TRL's five trainings are of one size, so one is timed."""
+    rows, objectives = [], {"long": LONG_WORDS, "short": LONG_WORDS | {"minimize": True}}
+    for kind, count, new_tokens in ("short", 8, 32), ("short", 8, 256), ("long", 4, 256):
+        count = bench.scaled(count)
+        config, out = _config(bench, kind, count, new_tokens, objectives), bench.work / "adapters" / "five"
+        bench.measure(prepare, config)
+        # Steps of 4 pairs are as many as ours: larger ones are faster for both sides, and learn less in a pass.
+        sweep = [Dpo(1, 4, config.training.learning_rate, autocast=autocast) for autocast in (False, True)]
+        peers = {settings: (trainers.trl, config, (1.0, 0.0), settings, out) for settings in sweep}
+        found = bench.race({"ours": (trainers.ours, config, grid(2, 5), True, out), "TRL": peers[bench.fastest(peers)]})
+        ours, one = (found[name]["seconds"] for name in ("ours", "TRL"))
+        ratios = (f"{trainings * one / ours:.1f}×" for trainings in (5, 2))
+        peaks = " / ".join(f"{each['gigabytes']:.0f}" for each in found.values())
+        rows.append([f"{count} {kind}, {new_tokens} new tokens", f"{ours:.1f}", f"{one:.1f}", *ratios, peaks])
+    header = ["Prompts", "Our five, seconds", "TRL's one, seconds", "Sooner than five", "Sooner than soups"]
+    return markdown([*header, "Peak GB, ours / TRL"], rows)
+
+
 def training(bench: Bench) -> str:
     rate, (depth, block, head) = bench.measure(matmul_rate)["rate"], _weights(bench.model)
     rows = []
-    for kind, count, skip in ("short", 16, SKIP), ("long", 4, 0):
+    for kind, count in ("short", 16), ("long", 4):
         count = bench.scaled(count)
-        config = align_mol.load_config(
-            {
-                "model": bench.model,
-                "output_dir": bench.work / f"pass-{kind}",
-                "objectives": {"long_words": {"function": f"{rewards.__file__}:long_words"}},
-                "prompts": bench.prompts(kind, count + 1, skip),
-                "sampling": {"max_new_tokens": 32},
-                "training": {"held_out": 1 / (count + 1), "keep": 1, "max_kl": None},
-            }
-        )
+        config = _config(bench, kind, count, 32, {"long": LONG_WORDS}, keep=1)
         size, out = bench.measure(prepare, config), bench.work / "adapters" / f"pass-{kind}"
         adapted = math.ceil(config.training.top_layers * depth)
         operations = 2 * block * (depth + adapted) * size["tokens"] + 4 * head * size["reply_tokens"]
@@ -57,7 +85,7 @@ def training(bench: Bench) -> str:
         # 8 pairs a step are our 4 prompts of 4 candidates.
         same = Dpo(2, 8, config.training.learning_rate)
         sweep = [same, same._replace(autocast=False), same._replace(pairs_per_step=2)]
-        best = min(sweep, key=lambda settings: bench.measure(*dpo(settings))["seconds"])
+        best = bench.fastest({settings: dpo(settings) for settings in sweep})
         entries = {"align_mol": (trainers.ours, config, [(1.0,)], False, out), "TRL": dpo(best)}
         found = bench.race(entries | {"TRL, lean head": dpo(best._replace(lean_head=True))})
         same = best._replace(pairs_per_step=8)
@@ -82,15 +110,15 @@ def training(bench: Bench) -> str:
 def sampling(bench: Bench) -> str:
     rate, (depth, block, head) = bench.measure(matmul_rate)["rate"], _weights(bench.model)
     rows = []
-    for kind, count, skip, new_tokens in ("short", 64, SKIP, 32), ("short", 8, SKIP, 128), ("long", 16, 0, 32):
+    for kind, count, new_tokens in ("short", 64, 32), ("short", 8, 128), ("long", 16, 32):
         count = bench.scaled(count)
-        task = bench.model, bench.prompts(kind, count, skip), new_tokens
+        task = bench.model, bench.prompts(kind, count, SKIP[kind]), new_tokens
         peers = {
             f"generate, {size} prompts a batch": (samplers.generate, *task, size)
             for size in (count, max(count // 4, 1))
         }
         peers["generate_batch"] = (samplers.generate_batch, *task, bench.scaled(256))
-        best = min(peers, key=lambda name: (lambda r: r["seconds"] / r["tokens"])(bench.measure(*peers[name])))
+        best = bench.fastest(peers)
         found = bench.race({"align_mol": (samplers.shared_cache, *task), best: peers[best]})
         speeds = {name: result["tokens"] / result["seconds"] for name, result in found.items()}
         for name, speed in speeds.items():

@@ -62,6 +62,16 @@ class ConditionedLora(torch.nn.Module):
         return factors
 
     @torch.no_grad()
+    def balance_centre(self, shares: Sequence[float]) -> None:
+        """Move the centre's B halfway to a mean of the corners', weighted in proportion to `shares`.
+
+        The two err differently. The centre follows the objective that is easiest to learn, and in the corners' mean
+        much of what they learned cancels while their noise does not.
+        """
+        for b in self.b:
+            b[-1].lerp_(torch.tensordot(b.new_tensor(shares) / sum(shares), b[:-1], 1), 0.5)
+
+    @torch.no_grad()
     def shrink(self, scales: Sequence[float]) -> None:
         """Multiply each B by its scale."""
         for b in self.b:

@@ -33,7 +33,7 @@ def distill(job: Job, pseudo_labels: dict[str, Any]) -> dict[str, Any]:
     if config.training.data != "pool":
         settings[config.training.data] = training_pairs(job)
     base_key = fingerprint(pseudo_labels["fingerprint"], settings, config.sampling.drawing, config.seed)
-    every = anchors(len(config.names))
+    every = anchors(len(config.names)), "the centre balanced with the corners"
     keys = {name: fingerprint(base_key, every if conditioned else weights) for name, weights in points.items()}
     key = fingerprint(keys, points, job.source.base)
     if found := job.once(lambda: summary(job.folder.adapters, key)):

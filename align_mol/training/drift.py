@@ -4,15 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from align_mol.core.tradeoffs import Weights
 from align_mol.data.tokens import Exchange
 from align_mol.errors import AlignMolError
 from align_mol.job import Job
 from align_mol.policy import lora
-from align_mol.policy.conditioned import ConditionedLora
 from align_mol.policy.rollouts import roll_out
 from align_mol.policy.sampling import Request
-from align_mol.terminal import progress, say
+from align_mol.terminal import progress
 
 KL_POWER = 1.5  # KL grows as the square of a small update, and more slowly for a large one
 _REPLIES = 32
@@ -32,25 +30,19 @@ def drift(job: Job, updates: Sequence[lora.Factors], prompts: Sequence[Exchange]
 
 
 @torch.no_grad()
-def keep_within_max_kl(
-    job: Job, adapter: ConditionedLora, anchors: list[Weights], prompts: Sequence[Exchange]
-) -> list[float]:
-    """Scale each anchor's B down until it is within the limit, and return the scales. Blends of them move less.
+def scales_for_max_kl(job: Job, updates: Sequence[lora.Factors], prompts: Sequence[Exchange]) -> list[float]:
+    """For each update, the factor of at most 1 that brings it within the limit.
 
     Training is not stopped at the limit, because an update's direction goes on improving after its size gets there.
     """
     limit = job.config.training.max_kl
-    if limit is None:
-        return [1.0] * len(anchors)
-    mine = job.share(range(len(anchors)))
+    if limit is None or not updates:
+        return [1.0] * len(updates)
+    mine = dict(job.share(enumerate(updates)))
     with progress("Measuring KL from the base", len(mine)) as advance:
-        found = _scales_within(job, limit, {index: adapter.factors(anchors[index]) for index in mine}, prompts)
+        found = _scales_within(job, limit, mine, prompts)
         advance(len(mine))
-    scales = [scale for _, scale in sorted(job.processes.gather(list(found.items())))]
-    adapter.shrink(scales)
-    if min(scales) < 1:
-        say(f"Scaled the update by {' / '.join(f'{scale:.2f}' for scale in scales)} to stay within max_kl.")
-    return scales
+    return [scale for _, scale in sorted(job.processes.gather(list(found.items())))]
 
 
 def _scales_within(

@@ -31,8 +31,8 @@ from align_mol.job import Job
 from align_mol.policy import lora, scoring
 from align_mol.policy.conditioned import ConditionedLora
 from align_mol.storage import chunks
-from align_mol.terminal import progress
-from align_mol.training.drift import keep_within_max_kl
+from align_mol.terminal import progress, say
+from align_mol.training.drift import scales_for_max_kl
 from align_mol.training.examples import Examples, StoredExamples
 
 _WARM_UP = 0.1
@@ -95,8 +95,22 @@ class Trainer:
                 saved.save_if_due(done)
         for tracker in trackers.trackers:
             tracker.finish()
-        scales = keep_within_max_kl(job, self.adapter, self.anchors, self.held_out.exchanges)
-        return {"steps": done, "scales_for_max_kl": scales, "losses": losses.tolist()}
+        return {"steps": done, "scales_for_max_kl": self._settle(), "losses": losses.tolist()}
+
+    @torch.no_grad()
+    def _settle(self) -> list[float]:
+        """Balance the centre with the corners, bring every anchor within `max_kl`, and return their scales."""
+
+        def scales_of(anchors: list[Weights]) -> list[float]:
+            return scales_for_max_kl(self.job, [*map(self.adapter.factors, anchors)], self.held_out.exchanges)
+
+        if scales := scales_of(self.anchors[:-1]):
+            self.adapter.balance_centre(scales)
+        scales += scales_of(self.anchors[-1:])
+        self.adapter.shrink(scales)
+        if min(scales) < 1:
+            say(f"Scaled the update by {' / '.join(f'{scale:.2f}' for scale in scales)} to stay within max_kl.")
+        return scales
 
     def _schedule(self, step: int) -> float:
         """A linear rise, then a linear fall to 0."""

@@ -141,6 +141,20 @@ def test_by_default_a_step_reads_all_of_the_users_candidates_or_half_of_the_samp
     assert sizes == {read}
 
 
+@pytest.mark.parametrize("max_kl", [None, 0.2])
+def test_the_centre_ends_halfway_to_the_corners_which_count_by_their_scales(config, tmp_path, monkeypatch, max_kl):
+    config["training"]["max_kl"] = max_kl
+    align_mol.pseudo_label(config)
+    monkeypatch.setattr("align_mol.checkpoint.SECONDS_BETWEEN_SAVES", 0)
+    with open_job(config) as job:
+        trainer = loop.Trainer(job, *in_memory(job), None)
+        a, b, c = trainer.train("Training", tmp_path / "last-step")["scales_for_max_kl"]
+    assert (a == b == c == 1) if max_kl is None else (a != b and max(a, b, c) < 1)
+    first, second, centre = load_file(tmp_path / "last-step")["module/0.b.0"]
+    expected = [a * first, b * second, c * (centre + (a * first + b * second) / (a + b)) / 2]
+    torch.testing.assert_close(trainer.adapter.b[0].cpu(), torch.stack(expected))
+
+
 def test_a_pass_shows_every_prompt_once_at_every_anchor():
     steps = list(loop.plan(10, tradeoffs.anchors(3), Training(), seed=0))
     for anchor in tradeoffs.anchors(3):

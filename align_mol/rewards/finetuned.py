@@ -88,6 +88,7 @@ def fit(replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> H
             report_to=[],
             seed=context.config.seed,
         )
+        arguments._n_gpu = min(arguments.n_gpu, 1)  # or one process takes a batch for every GPU that it can see
         trainer = SoftRewardTrainer(model, arguments, train_dataset=Dataset.from_dict(rows), processing_class=tokenizer)
         state_file = (replies.unfinished or Path(scratch)) / f"steps-of-{each * context.processes.count}.safetensors"
         trainer.train_on_from(state_file, context.processes)

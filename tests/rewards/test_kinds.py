@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, TrainingArguments
 
 import align_mol
 from align_mol import AlignMolError
@@ -91,6 +91,18 @@ def test_a_finetuned_model_learns_and_scores_the_same_when_loaded_again(config, 
     first = scores(config)
     torch.manual_seed(123)
     torch.testing.assert_close(scores(config), first)
+
+
+def test_the_other_gpus_that_one_process_can_see_do_not_enlarge_its_steps(config, tmp_path, monkeypatch):
+    config = only(config, labels=tiny.pairs(size=160), finetune={"epochs": 2, "learning_rate": 0.01})
+    alone, set_up = scores(config), TrainingArguments.__post_init__
+
+    def see_four(arguments):
+        set_up(arguments)
+        arguments._n_gpu = 4
+
+    monkeypatch.setattr(TrainingArguments, "__post_init__", see_four)
+    torch.testing.assert_close(scores(config | {"output_dir": tmp_path / "four"}), alone, atol=0.01, rtol=0.01)
 
 
 @pytest.mark.parametrize("pad", [0, 2, None], ids=["pad", "pad is end", "no pad"])

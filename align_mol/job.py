@@ -13,6 +13,7 @@ from align_mol.config import Config
 from align_mol.data.inputs import Inputs
 from align_mol.data.tokens import Chat
 from align_mol.errors import AlignMolError
+from align_mol.policy.kernels import choose_kernels
 from align_mol.policy.model import Policy, choose_dtype
 from align_mol.policy.source import ModelSource
 from align_mol.processes import Processes
@@ -24,6 +25,7 @@ from align_mol.storage import fingerprint, remove_partial
 
 class Job:
     def __init__(self, config: Config, inputs: Inputs) -> None:
+        choose_kernels()
         self.config, self.inputs = config, inputs
         self.folder = RunFolder(config.output_dir)
         self.processes = Processes()

@@ -64,9 +64,11 @@ class Adapters:
         import torch
         from transformers import AutoModelForCausalLM
 
+        from align_mol.policy.kernels import choose_kernels
         from align_mol.policy.model import choose_dtype, load_weights
         from align_mol.policy.source import find
 
+        choose_kernels()
         place: torch.device = torch.device(
             device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
         )

@@ -24,11 +24,11 @@ def main(
     ),
 ) -> None:
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
-    from align_mol.policy.kernels import limit_kernel_caches
+    from align_mol.policy.kernels import choose_kernels
     from benchmarks import few_labels, front, interfaces, judged, pools, random_model, steering, throughput
     from benchmarks.harness import Bench
 
-    limit_kernel_caches()  # for the peers too
+    choose_kernels()  # for the peers too
     sections = (
         steering.run,
         front.run,

@@ -55,6 +55,13 @@ def test_other_architectures_export_exactly(config, tmp_path, architecture):
     torch.testing.assert_close(tiny.logits(loaded), as_trained(config, (0.3, 0.7)), atol=1e-4, rtol=0)
 
 
+def test_neither_a_run_nor_a_loaded_model_gets_cudnns_attention(config):
+    for call in lambda: align_mol.distill(config), lambda: align_mol.load(config["output_dir"], {"a": 1}):
+        torch.backends.cuda.enable_cudnn_sdp(True)
+        call()
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def users_adapter(config, folder, **options):
     settings = LoraConfig(r=2, lora_alpha=7, target_modules=["q_proj", "lm_head"], init_lora_weights=False, **options)
     network = tiny.model()

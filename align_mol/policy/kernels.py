@@ -45,8 +45,14 @@ class _CpuAttention(torch.autograd.Function):
         return (d_scores @ key).mul_(ctx.scale).view_as(query), d_scores.mT @ queries, weights.mT @ upstream, None, None
 
 
-def limit_kernel_caches() -> None:
-    """The variables are read when the first CPU kernel is made. The user's own values stay."""
+def choose_kernels() -> None:
+    """Set torch up, for the whole process, for shapes that change at every step.
+
+    torch prefers cuDNN's attention on an H100 or B200. That builds a plan for each new shape, which can take longer
+    than a step, and is reported to corrupt sampling on a B200 (pytorch/pytorch#193893). The CPU's variables are read
+    when its first kernel is made, and the user's own values stay.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
     for name, value in _KERNEL_CACHES.items():
         os.environ.setdefault(name, value)
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from align_mol.errors import AlignMolError
 from align_mol.policy import attention, lora
-from align_mol.policy.kernels import has_cpu_bfloat16, limit_kernel_caches, prepack
+from align_mol.policy.kernels import has_cpu_bfloat16, prepack
 from align_mol.policy.packing import PackedRow, Tree
 from align_mol.policy.sharding import shard
 from align_mol.policy.source import SAFELY, ModelSource, loading
@@ -71,7 +71,6 @@ class _EnoughError(Exception):
 
 class Policy:
     def __init__(self, model: Any, batch_tokens: int | None = None, sharded_over: Processes | None = None) -> None:
-        limit_kernel_caches()
         self.model = model.eval().requires_grad_(False)
         self.config, self.layers = model.config.get_text_config(), _blocks(model)
         self.is_sharded = sharded_over is not None

@@ -47,17 +47,17 @@ def folder_of(config: Config, method: Any, point: Weights | None = None) -> Path
     return folder if point is None else folder / label(point, config.names)
 
 
-def _tune_trl(bench: Bench, config: Config) -> tuple[Dpo, dict[Dpo, dict[str, float]]]:
+def _tune_trl(bench: Bench, config: Config) -> tuple[Dpo, dict[Dpo, float]]:
     """One setting at a time, on best against worst. The lean head trains the same adapter as TRL's own, sooner.
 
     Two pairs a prompt take twice as long, which would flatter our ratio, so they are tried but not raced.
     """
-    trials: dict[Dpo, dict[str, float]] = {}
+    trials: dict[Dpo, float] = {}
 
     def fit(settings: Dpo) -> float:
-        timed = bench.measure(trainers.trl, config, TUNED_AT, settings, folder_of(config, settings))
-        trials[settings] = timed | bench.measure(quality.fit, config, folder_of(config, settings, TUNED_AT), TUNED_AT)
-        return trials[settings]["fit"]
+        bench.measure(trainers.trl, config, TUNED_AT, settings, folder_of(config, settings))
+        trials[settings] = bench.measure(quality.fit, config, folder_of(config, settings, TUNED_AT), TUNED_AT)["fit"]
+        return trials[settings]
 
     best = Dpo(1, 4, 1e-3, lean_head=True)
     for field, values in SWEEP.items():
@@ -138,10 +138,7 @@ def _points(matched: list[dict[str, Any]], wins: dict[str, np.ndarray]) -> str:
     return "Win rates against the base, helpful / agreeable:\n\n" + markdown(["Weight on helpful", *wins], rows)
 
 
-def _tuning(trials: dict[Dpo, dict[str, float]]) -> str:
-    header = ["Pairs a prompt", "Pairs a step", "Learning rate", "β", "Seconds, lean head", "Excess risk removed"]
-    rows = [
-        [*(f"{value:g}" for value in settings[:4]), f"{found['seconds']:.0f}", f"{found['fit']:.1%}"]
-        for settings, found in trials.items()
-    ]
+def _tuning(trials: dict[Dpo, float]) -> str:
+    header = ["Pairs a prompt", "Pairs a step", "Learning rate", "β", "Excess risk removed"]
+    rows = [[*(f"{value:g}" for value in settings[:4]), f"{fit:.1%}"] for settings, fit in trials.items()]
     return "TRL's tuning, for helpful alone:\n\n" + markdown(header, rows)

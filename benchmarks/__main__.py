@@ -10,6 +10,7 @@ import typer
 DOCS = Path(__file__).parents[1] / "docs"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECTIONS = ["steering", "front", "adapters", "training", "sampling", "interfaces", "pools", "labels", "judged"]
+TIME_ALONE = ["adapters", "training", "sampling"]  # for a random model; on a trained one `front` replaces the first
 
 
 def main(
@@ -45,8 +46,7 @@ def main(
         model = str(random_model.build(random_size, work.resolve() / f"random-{random_size}", data))
     bench = Bench(work.resolve() / f"{Path(model).name}-x{scale:g}", data.resolve(), model, scale, turns)
     variant = "" if (model, scale) == (DEFAULT_MODEL, 1) else f" {bench.work.name}"
-    # The quality of a front means nothing on a random model.
-    for name in only or (["adapters", "training", "sampling"] if random_size else SECTIONS):
+    for name in only or (TIME_ALONE if random_size else [name for name in SECTIONS if name != "adapters"]):
         table = runners[name](bench)
         print(f"\n{table}\n", flush=True)
         for page in DOCS.glob("*.md"):

@@ -22,7 +22,7 @@ from benchmarks import (
     trainers,
     truthfulqa,
 )
-from benchmarks.harness import in_memory
+from benchmarks.harness import Bench, in_memory
 from benchmarks.trainers import Dpo
 
 
@@ -72,6 +72,14 @@ def test_a_random_model_needs_no_download(tmp_path):
     assert 0 < throughput.prepare(config)["reply_tokens"] <= 4 * 4 * 4
     trainers.trl(config, (1.0,), Dpo(2, 8, 1e-3), tmp_path)
     assert lora.read(tmp_path / "a-1")
+
+
+def test_the_fastest_entry_is_judged_by_the_token_and_not_by_its_cold_run(tmp_path, monkeypatch):
+    seconds = {"first": [9.0, 2.0], "second": [1.5]}
+    monkeypatch.setattr(
+        Bench, "measure", lambda _, name, tokens, turn=0: {"seconds": seconds[name].pop(0), "tokens": tokens}
+    )
+    assert Bench(tmp_path, tmp_path, "", 1, 1).fastest({1: ("first", 20), 2: ("second", 10)}) == 1
 
 
 def test_the_truthfulqa_measures_by_hand():

@@ -151,7 +151,7 @@ def run(bench: Bench) -> str:
     for kind, count, skip in ("short", 16, 2000), ("short", 64, 2000), ("long", 8, 100):
         prompts = bench.prompts(kind, bench.scaled(count), skip)
         loops = [(plain_evaluation, config, prompts, size) for size in (len(prompts), len(prompts) // 2)]
-        loop = min(loops, key=lambda entry: bench.measure(*entry)["seconds"])
+        loop = loops[bench.fastest(dict(enumerate(loops)))]
         task = f"Evaluating 5 adapters, {len(prompts)} {kind} prompts"
         compare(task, (evaluate, config, prompts), "A loop of `generate` and scoring", loop)
     recipe = command, [*launch, file, *sets]

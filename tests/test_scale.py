@@ -51,11 +51,11 @@ def test_no_stage_holds_the_pool_in_memory(config, tmp_path, monkeypatch):
 @pytest.mark.parametrize("size", ["tiny", "8b"])
 def test_the_defaults_fit_2000_token_conversations_on_an_80_gb_card(tmp_path, size):
     """The tiny size runs anywhere, and keeps this test working."""
-    on_gpu = torch.cuda.is_available()
+    on_gpu = tiny.DEVICE.type == "cuda"
     if size == "8b" and not (on_gpu and torch.cuda.get_device_properties(0).total_memory >= CARD):
         pytest.skip("needs a GPU with 80 GB")
     shape = dict(zip(FIELDS, SIZES[size], strict=True)) | {"max_position_embeddings": 8192, "initializer_range": 0.02}
-    with torch.device("cuda" if on_gpu else "cpu"):
+    with tiny.DEVICE:
         model = tiny.save(tmp_path / "model", tiny.model(**shape).bfloat16())
     if on_gpu:
         torch.cuda.empty_cache()

@@ -138,7 +138,7 @@ class Training(Section):
     beta: PositiveFloat = 0.1
     max_kl: PositiveFloat | None = 8
     learning_rate: PositiveFloat = 1e-3
-    passes: PositiveFloat = 1
+    passes: PositiveFloat | None = None
     keep: Annotated[float, Field(gt=0, le=1)] | None = None
     prompts_per_step: PositiveInt = 4
     rank: PositiveInt = 16

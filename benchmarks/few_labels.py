@@ -26,9 +26,9 @@ LABELS = {"data": "labels", "max_kl": None}
 ON_LABELS = [LABELS | own for own in ({"passes": 2}, {"passes": 3, "prompts_per_step": 8}, {"passes": 2, "beta": 0.3})]
 # Each method's learner, and the three settings of `training` that it chooses among on the validation split.
 METHODS: dict[str, tuple[str, list[dict[str, Any]]]] = {
-    OURS: ("as_configured", [{}, {"data": "both"}, {"beta": 0.3}]),
+    OURS: ("as_configured", [{}, {"passes": 1}, {"data": "both"}]),
     ERM: ("as_configured", ON_LABELS),
-    "Hard pseudo-labels": ("hard", [{}, {"learning_rate": 3e-4}, {"beta": 0.3}]),
+    "Hard pseudo-labels": ("hard", [{}, {"passes": 1}, {"passes": 1, "beta": 0.3}]),
     "Rewarded Soups": ("soups", ON_LABELS),
     "MODPO": ("modpo", ON_LABELS),
 }

@@ -22,14 +22,14 @@ from align_mol.storage import Row, Shards, atomic, fingerprint, write_json
 from align_mol.terminal import progress, say
 from align_mol.training.examples import Examples, StoredExamples
 from align_mol.training.labeled import labeled_rows, training_pairs
-from align_mol.training.loop import Trainer, share_kept
+from align_mol.training.loop import Trainer, keep_and_passes
 
 
 def distill(job: Job, pseudo_labels: dict[str, Any]) -> dict[str, Any]:
     config = job.config
     points, conditioned = config.weights(), config.method == "conditioned"
     settings = config.training.model_dump(exclude={"method", "report_to", "data", "activation_checkpointing"})
-    settings["keep"] = share_kept(job)
+    settings["keep"], settings["passes"] = keep_and_passes(job)
     if config.training.data != "pool":
         settings[config.training.data] = training_pairs(job)
     base_key = fingerprint(pseudo_labels["fingerprint"], settings, config.sampling.drawing, config.seed)

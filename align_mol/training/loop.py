@@ -19,7 +19,6 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from align_mol.checkpoint import Checkpoint
-from align_mol.config import Training
 from align_mol.core import tradeoffs
 from align_mol.core.divergences import DIVERGENCES
 from align_mol.core.risk import pull, risks
@@ -36,23 +35,29 @@ from align_mol.training.drift import scales_for_max_kl
 from align_mol.training.examples import Examples, StoredExamples
 
 _WARM_UP = 0.1
+_ENOUGH_PROMPTS = 2000
 
 
-def plan(prompts: int, anchors: list[Weights], settings: Training, seed: int) -> Iterator[tuple[list[int], Weights]]:
+def plan(
+    prompts: int, anchors: list[Weights], passes: float, per_step: int, seed: int
+) -> Iterator[tuple[list[int], Weights]]:
     """Every step's prompts and weights. Each batch gets a step at each of the anchors, in random order."""
     chance, turns = random.Random(seed), random.Random(seed)
     order = (index for _ in count() for index in array("q", chance.sample(range(prompts), prompts)))
-    batches = chunks(islice(order, math.ceil(settings.passes * prompts)), settings.prompts_per_step)
+    batches = chunks(islice(order, math.ceil(passes * prompts)), per_step)
     return ((batch, weights) for batch in batches for weights in turns.sample(anchors, len(anchors)))
 
 
-def share_kept(job: Job) -> float:
-    """`training.keep`, or its default.
+def keep_and_passes(job: Job) -> tuple[float, float]:
+    """`training.keep` and `training.passes`, or their defaults.
 
-    Half of the candidates teach more for their time, and more can be sampled. But the user's own are all there is.
+    Half of the candidates, read once, teach more for their time, and more can be sampled. But the user's own are all
+    there is, so all of them are read, and a small pool of them twice.
     """
-    pool = job.inputs.pool
-    return job.config.training.keep or (1.0 if 2 * pool.with_candidates > len(pool) else 0.5)
+    pool, settings = job.inputs.pool, job.config.training
+    own = 2 * pool.with_candidates > len(pool)
+    passes = min(max(1, _ENOUGH_PROMPTS / len(pool)), 2) if own and settings.data != "labels" else 1
+    return settings.keep or (1.0 if own else 0.5), settings.passes or passes
 
 
 class Trainer:
@@ -62,7 +67,8 @@ class Trainer:
         """With `weights` this trains that trade-off, and with None an adapter conditioned on any."""
         self.job, self.examples, self.held_out = job, examples, held_out
         self.settings = settings = job.config.training
-        self.count, self.keep = len(job.config.names), share_kept(job)
+        self.count = len(job.config.names)
+        self.keep, self.passes = keep_and_passes(job)
         self.anchors = [weights] if weights else tradeoffs.anchors(self.count)
         self.adapter = ConditionedLora.create(
             job.policy, len(self.anchors), settings.rank, settings.top_layers, job.config.seed
@@ -74,7 +80,7 @@ class Trainer:
         self.steps = sum(1 for _ in self.plan())
 
     def plan(self) -> Iterator[tuple[list[int], Weights]]:
-        return plan(len(self.examples), self.anchors, self.settings, self.job.config.seed)
+        return plan(len(self.examples), self.anchors, self.passes, self.settings.prompts_per_step, self.job.config.seed)
 
     def train(self, title: str, state_file: Path) -> dict[str, Any]:
         """Train `self.adapter`, going on from `state_file` if it exists, and return what happened."""

@@ -10,7 +10,6 @@ from torch.autograd.graph import saved_tensors_hooks
 from trl import DPOConfig, DPOTrainer
 
 import align_mol
-from align_mol.config import Training
 from align_mol.core import tradeoffs
 from align_mol.core.divergences import kl
 from align_mol.core.risk import pull
@@ -141,6 +140,19 @@ def test_by_default_a_step_reads_all_of_the_users_candidates_or_half_of_the_samp
     assert sizes == {read}
 
 
+@pytest.mark.parametrize(
+    ("own", "enough", "passes", "read"),
+    [(7, 100, None, 18), (7, 15, None, 14), (7, 5, None, 9), (3, 100, None, 9), (7, 100, 1, 9)],
+)
+def test_by_default_a_small_pool_of_the_users_candidates_is_read_twice(config, monkeypatch, own, enough, passes, read):
+    monkeypatch.setattr(loop, "_ENOUGH_PROMPTS", enough)
+    config["prompts"] = [{"prompt": f"q{n}", "candidates": ["aab", "bbc"] if n < own else []} for n in range(10)]
+    config["training"] |= {"passes": passes, "prompts_per_step": 1}
+    found = align_mol.distill(config | {"tradeoffs": [{"a": 1}]})
+    assert found["training_prompts"] == 9
+    assert [training["steps"] for training in found["trainings"].values()] == [read]
+
+
 @pytest.mark.parametrize("max_kl", [None, 0.2])
 def test_the_centre_ends_halfway_to_the_corners_which_count_by_their_scales(config, tmp_path, monkeypatch, max_kl):
     config["training"]["max_kl"] = max_kl
@@ -156,7 +168,7 @@ def test_the_centre_ends_halfway_to_the_corners_which_count_by_their_scales(conf
 
 
 def test_a_pass_shows_every_prompt_once_at_every_anchor():
-    steps = list(loop.plan(10, tradeoffs.anchors(3), Training(), seed=0))
+    steps = list(loop.plan(10, tradeoffs.anchors(3), passes=1, per_step=4, seed=0))
     for anchor in tradeoffs.anchors(3):
         assert sorted(index for batch, weights in steps if weights == anchor for index in batch) == list(range(10))
     assert len(steps) == 3 * 4

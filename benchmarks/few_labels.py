@@ -26,13 +26,13 @@ LABELS = {"data": "labels", "max_kl": None}
 ON_LABELS = [LABELS | own for own in ({"passes": 2}, {"passes": 3, "prompts_per_step": 8}, {"passes": 2, "beta": 0.3})]
 # Each method's learner, and the three settings of `training` that it chooses among on the validation split.
 METHODS: dict[str, tuple[str, list[dict[str, Any]]]] = {
-    OURS: ("as_configured", [{}, {"passes": 1}, {"data": "both"}]),
+    OURS: ("as_configured", [{}, {"passes": 1}, {"beta": 0.3, "prompts_per_step": 2}]),
     ERM: ("as_configured", ON_LABELS),
     "Hard pseudo-labels": ("hard", [{}, {"passes": 1}, {"passes": 1, "beta": 0.3}]),
     "Rewarded Soups": ("soups", ON_LABELS),
     "MODPO": ("modpo", ON_LABELS),
 }
-AS_PAIRS = "With the labels given as pairs"
+PROBES = "The probes, mixed (no policy)"
 DRAWS = range(3)
 PAIRS = {OURS: (32, 128, 512), ERM: (32, 128, 512, 1280)}
 
@@ -125,7 +125,7 @@ class Study:
         probes, lengths = ([torch.tensor(split[key]) for split in found] for key in ("probes", "length"))
         sign = min((1, -1), key=lambda s: log_loss(margins(s * lengths[0], self.validation), trial.weights, 0.01))
         return {
-            "The probes, mixed (no policy)": self.figures(*probes, trial.weights),
+            PROBES: self.figures(*probes, trial.weights),
             "Length only": self.figures(*(sign * each for each in lengths), trial.weights),
         }
 
@@ -163,9 +163,14 @@ def _grid(study: Study, sides: dict[str, Trial]) -> str:
     rows += [[f"{n:,} pairs", "", f"{loss:.3f}", ""] for n, loss in curves[ERM].items() if n not in PAIRS[OURS]]
     quarter = replace(sides[OURS], prompts=len(study.pool.read_text(encoding="utf-8").splitlines()) // 4)
     rows.append(["A quarter of the pool", *_versus([study.result(quarter)], draws[ERM][:1])])
-    means = {"By default": draws[OURS]}
-    means[AS_PAIRS] = [study.result(replace(sides[OURS], draw=draw, as_pairs=True)) for draw in DRAWS]
-    rows.append([f"{AS_PAIRS}, mean of the draws", *_versus(means[AS_PAIRS], draws[ERM])])
+    ours = [replace(sides[OURS], draw=draw) for draw in DRAWS]
+    means = {
+        "By default": draws[OURS],
+        "With one pass": [study.result(replace(trial, training={"passes": 1})) for trial in ours],
+        "With the labels given as pairs": [study.result(replace(trial, as_pairs=True)) for trial in ours],
+        PROBES: [study.small_models(trial)[PROBES] for trial in ours],
+    }
+    rows += [[f"{title}, mean of the draws", *_versus(found, draws[ERM])] for title, found in list(means.items())[1:]]
     spread = {name: [found["log_loss"] for found in results] for name, results in draws.items()}
     curves = {name: curve | {128: fmean(spread[name])} for name, curve in curves.items()}
     _plot(curves, spread, study.bench.work / "label-efficiency.png")

@@ -24,11 +24,12 @@ from benchmarks.truthfulqa import OBJECTIVES, Split, accuracy, best_scale, log_l
 OURS, ERM = "align_mol", "ERM-MOL"
 LABELS = {"data": "labels", "max_kl": None}
 ON_LABELS = [LABELS | own for own in ({"passes": 2}, {"passes": 3, "prompts_per_step": 8}, {"passes": 2, "beta": 0.3})]
+ON_POOL: list[dict[str, Any]] = [{}, {"passes": 1}, {"beta": 0.3, "prompts_per_step": 2}]
 # Each method's learner, and the three settings of `training` that it chooses among on the validation split.
 METHODS: dict[str, tuple[str, list[dict[str, Any]]]] = {
-    OURS: ("as_configured", [{}, {"passes": 1}, {"beta": 0.3, "prompts_per_step": 2}]),
+    OURS: ("as_configured", ON_POOL),
     ERM: ("as_configured", ON_LABELS),
-    "Hard pseudo-labels": ("hard", [{}, {"passes": 1}, {"passes": 1, "beta": 0.3}]),
+    "Hard pseudo-labels": ("hard", ON_POOL),
     "Rewarded Soups": ("soups", ON_LABELS),
     "MODPO": ("modpo", ON_LABELS),
 }
@@ -164,16 +165,16 @@ def _grid(study: Study, sides: dict[str, Trial]) -> str:
     quarter = replace(sides[OURS], prompts=len(study.pool.read_text(encoding="utf-8").splitlines()) // 4)
     rows.append(["A quarter of the pool", *_versus([study.result(quarter)], draws[ERM][:1])])
     ours = [replace(sides[OURS], draw=draw) for draw in DRAWS]
-    means = {
-        "By default": draws[OURS],
+    variants = {
         "With one pass": [study.result(replace(trial, training={"passes": 1})) for trial in ours],
         "With the labels given as pairs": [study.result(replace(trial, as_pairs=True)) for trial in ours],
         PROBES: [study.small_models(trial)[PROBES] for trial in ours],
     }
-    rows += [[f"{title}, mean of the draws", *_versus(found, draws[ERM])] for title, found in list(means.items())[1:]]
+    rows += [[f"{title}, mean of the draws", *_versus(found, draws[ERM])] for title, found in variants.items()]
     spread = {name: [found["log_loss"] for found in results] for name, results in draws.items()}
     curves = {name: curve | {128: fmean(spread[name])} for name, curve in curves.items()}
     _plot(curves, spread, study.bench.work / "label-efficiency.png")
+    means = {"By default": draws[OURS]} | variants
     factors = [[title, _factor(curves[ERM], fmean(r["log_loss"] for r in found))] for title, found in means.items()]
     return "\n\n".join(
         [

@@ -15,6 +15,7 @@ from align_mol.data.labels import Labels
 from align_mol.data.pools import Pool, Prompt, PromptSet, read_prompts
 from align_mol.data.tables import describe
 from align_mol.errors import AlignMolError
+from align_mol.policy.identity import require_same_weights
 from align_mol.policy.source import ModelSource
 from align_mol.run_folder import RunFolder
 from align_mol.scratch import DiskDict
@@ -74,6 +75,7 @@ def finished_results(folder: RunFolder, config: Config, source: ModelSource) -> 
     now = [config.names, config.sampling.drawing, config.max_prompt_tokens, Path(source.base).name]
     if then != now or rewards != {name: found["fingerprint"] for name, found in results["rewards"].items()}:
         raise AlignMolError(f"The config has changed since {folder.path} last finished. Use `align-mol run` first.")
+    require_same_weights(source.base, adapters)
     return results
 
 

@@ -64,6 +64,7 @@ class Adapters:
         import torch
         from transformers import AutoModelForCausalLM
 
+        from align_mol.policy.identity import require_same_weights
         from align_mol.policy.kernels import choose_kernels
         from align_mol.policy.model import choose_dtype, load_weights
         from align_mol.policy.source import find
@@ -75,7 +76,9 @@ class Adapters:
         name, dtype = self.found["base_model"], dtype or self.found["dtype"]
         if find(name, "adapter_config.json"):  # transformers would hand it to PEFT unchecked
             raise AlignMolError(f"This run's base model, {name}, is now an adapter. Put the whole model back there.")
-        return load_weights(AutoModelForCausalLM, name, place, choose_dtype(dtype, place), dtype == "4bit")
+        model = load_weights(AutoModelForCausalLM, name, place, choose_dtype(dtype, place), dtype == "4bit")
+        require_same_weights(name, self.found)
+        return model
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer

@@ -101,6 +101,26 @@ def test_a_run_works_moved_and_without_its_cache_and_holds_no_pickles(config, tm
     assert align_mol.generate(moved, {"a": 0.6, "b": 0.4}, "hello", seed=1) == reply != ""
 
 
+def test_adapters_go_only_on_the_weights_that_they_were_trained_on(config, tmp_path):
+    run, base = config["output_dir"], tiny.save(tmp_path / "model", tiny.model())
+    align_mol.run(config | {"model": base})
+    shutil.rmtree(base)
+    tiny.model().bfloat16().save_pretrained(base, max_shard_size="20KB")
+    tiny.tokenizer().save_pretrained(base)
+    assert align_mol.generate(run, {"a": 1}, "hello", seed=1)
+
+    settings = LoraConfig(r=2, target_modules=["q_proj"], layers_to_transform=[1], init_lora_weights=False)
+    tiny.save(base, get_peft_model(tiny.model(), settings).merge_and_unload())
+    for call in (
+        lambda: align_mol.load(run, {"a": 1}),
+        lambda: align_mol.generate(run, {"a": 1}, "hello"),
+        lambda: align_mol.export(run, {"a": 1}, tmp_path / "merged", merge=True),
+        lambda: align_mol.evaluate(config | {"model": base}, ["hello"]),
+    ):
+        with pytest.raises(AlignMolError, match="no longer has the weights"):
+            call()
+
+
 def test_export_refuses_what_it_cannot_do_safely(config, tmp_path):
     with pytest.raises(AlignMolError, match="not a run folder"):
         align_mol.export(tmp_path, {"a": 1}, tmp_path / "out")

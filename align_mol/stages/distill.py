@@ -17,6 +17,7 @@ from align_mol.errors import AlignMolError
 from align_mol.job import Job
 from align_mol.policy import lora
 from align_mol.policy.conditioned import ConditionedLora
+from align_mol.policy.identity import weights_mark
 from align_mol.run_folder import summary
 from align_mol.storage import Row, Shards, atomic, fingerprint, write_json
 from align_mol.terminal import progress, say
@@ -59,6 +60,7 @@ def distill(job: Job, pseudo_labels: dict[str, Any]) -> dict[str, Any]:
         "fingerprint": key,
         "base_model": job.source.base,
         "model_version": job.source.version,
+        "base_weights": job.once(lambda: weights_mark(job.source.base)),
         "objectives": config.names,
         "method": config.method,
         "dtype": config.dtype,

@@ -43,6 +43,7 @@ def main(
     )
     runners = dict(zip(SECTIONS, sections, strict=True))
     if random_size:
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or on a GPU transformers downloads some for the peers
         model = str(random_model.build(random_size, work.resolve() / f"random-{random_size}", data))
     bench = Bench(work.resolve() / f"{Path(model).name}-x{scale:g}", data.resolve(), model, scale, turns)
     variant = "" if (model, scale) == (DEFAULT_MODEL, 1) else f" {bench.work.name}"

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -50,9 +51,16 @@ class Bench:
         }
 
     def fastest(self, entries: dict[Any, tuple[Any, ...]]) -> Any:
-        """The key of the entry that takes least time a token, or in all. The first is run once more, to warm up."""
-        self.measure(*next(iter(entries.values())), turn=-1)
-        runs = {key: self.measure(*entry) for key, entry in entries.items()}
+        """The key of the entry that takes least time a token, or in all, of those that fit on the GPU.
+
+        The first of them is run once more, to warm up.
+        """
+        runs: dict[Any, dict[str, Any]] = {}
+        for key, entry in entries.items():
+            with suppress(torch.OutOfMemoryError):
+                if not runs:
+                    self.measure(*entry, turn=-1)
+                runs[key] = self.measure(*entry)
         return min(runs, key=lambda key: runs[key]["seconds"] / runs[key].get("tokens", 1))
 
     def scaled(self, count: int) -> int:

@@ -10,7 +10,7 @@ from align_mol import Config
 from align_mol.core.tradeoffs import grid
 from align_mol.pipeline import open_job
 from benchmarks import rewards, samplers, trainers
-from benchmarks.harness import Bench, in_memory, markdown, matmul_rate
+from benchmarks.harness import DEVICE, Bench, in_memory, markdown, matmul_rate
 from benchmarks.trainers import Dpo
 
 SKIP = {"short": 1000, "long": 0}  # other experiments use the first short prompts
@@ -115,7 +115,7 @@ def sampling(bench: Bench) -> str:
         task = bench.model, bench.prompts(kind, count, SKIP[kind]), new_tokens
         peers = {
             f"generate, {size} prompts a batch": (samplers.generate, *task, size)
-            for size in (count, max(count // 4, 1))
+            for size in (max(count // parts, 1) for parts in ((1, 4, 16) if DEVICE.type == "cuda" else (1, 4)))
         }
         peers["generate_batch"] = (samplers.generate_batch, *task, bench.scaled(256))
         best = bench.fastest(peers)

@@ -26,6 +26,11 @@ from benchmarks.harness import Bench, in_memory
 from benchmarks.trainers import Dpo
 
 
+@pytest.fixture(autouse=True)
+def no_kernels_for_the_peers(monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+
+
 def test_trl_learns_and_the_lean_head_does_not_change_what(config, tmp_path, monkeypatch):
     monkeypatch.setattr(trainers, "DTYPE", torch.float32)
     config = align_mol.load_config(config | {"prompts": tiny.pool(100)})
@@ -80,6 +85,16 @@ def test_the_fastest_entry_is_judged_by_the_token_and_not_by_its_cold_run(tmp_pa
         Bench, "measure", lambda _, name, tokens, turn=0: {"seconds": seconds[name].pop(0), "tokens": tokens}
     )
     assert Bench(tmp_path, tmp_path, "", 1, 1).fastest({1: ("first", 20), 2: ("second", 10)}) == 1
+
+
+def test_an_entry_that_does_not_fit_is_passed_over(tmp_path, monkeypatch):
+    def measure(_, size, turn=0):
+        if size > 16:
+            raise torch.OutOfMemoryError
+        return {"seconds": 1 / size}
+
+    monkeypatch.setattr(Bench, "measure", measure)
+    assert Bench(tmp_path, tmp_path, "", 1, 1).fastest({size: (size,) for size in (64, 16, 4)}) == 16
 
 
 def test_the_truthfulqa_measures_by_hand():

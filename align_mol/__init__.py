@@ -3,21 +3,28 @@
 They are imported on first use, so that the command line starts without loading torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+__lazy_modules__ = [
+    "align_mol.choosing",
+    "align_mol.config",
+    "align_mol.config_file",
+    "align_mol.inspection",
+    "align_mol.pipeline",
+    "align_mol.replying",
+    "align_mol.reporting",
+    "align_mol.suggesting",
+    "align_mol.use",
+]
 
+from align_mol.choosing import pick
+from align_mol.config import Config
+from align_mol.config_file import load_config
 from align_mol.errors import AlignMolError, NoTradeoffError
-
-if TYPE_CHECKING:
-    from align_mol.choosing import pick
-    from align_mol.config import Config
-    from align_mol.config_file import load_config
-    from align_mol.inspection import check
-    from align_mol.pipeline import distill, evaluate, pseudo_label, run, train_rewards
-    from align_mol.replying import generate, generate_all
-    from align_mol.reporting import report_page
-    from align_mol.suggesting import suggest
-    from align_mol.use import export, load, set_weights
+from align_mol.inspection import check
+from align_mol.pipeline import distill, evaluate, pseudo_label, run, train_rewards
+from align_mol.replying import generate, generate_all
+from align_mol.reporting import report_page
+from align_mol.suggesting import suggest
+from align_mol.use import export, load, set_weights
 
 __all__ = [
     "AlignMolError",
@@ -39,22 +46,3 @@ __all__ = [
     "suggest",
     "train_rewards",
 ]
-
-_HOMES = {
-    "choosing": ["pick"],
-    "config": ["Config"],
-    "config_file": ["load_config"],
-    "inspection": ["check"],
-    "pipeline": ["distill", "evaluate", "pseudo_label", "run", "train_rewards"],
-    "replying": ["generate", "generate_all"],
-    "reporting": ["report_page"],
-    "suggesting": ["suggest"],
-    "use": ["export", "load", "set_weights"],
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"align_mol.{module}"), name)
-    raise AttributeError(f"module 'align_mol' has no attribute '{name}'")

@@ -1,22 +1,27 @@
 """The stages in order. Each function first brings the earlier stages up to date, which costs little if they are."""
 
+__lazy_modules__ = ["align_mol.job", "align_mol.policy.server", "align_mol.report", "align_mol.stages"]
+
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from align_mol.config import Config
 from align_mol.config_file import ConfigLike, load_config
 from align_mol.data.inputs import Inputs, read_inputs
 from align_mol.inspection import notes
+from align_mol.job import Job
+from align_mol.policy.server import headers
 from align_mol.reopening import finished_results, reopen
-from align_mol.report import tables
+from align_mol.report import figures, tables
 from align_mol.reporting import publish, write_cards
+from align_mol.stages import distill as distill_stage
+from align_mol.stages import evaluate as evaluate_stage
+from align_mol.stages import pseudo_label as label_stage
+from align_mol.stages import train_rewards as reward_stage
 from align_mol.terminal import say, show
 from align_mol.trust import remember
-
-if TYPE_CHECKING:
-    from align_mol.job import Job
 
 
 def train_rewards(config: ConfigLike) -> dict[str, Any]:
@@ -67,54 +72,44 @@ def run(config: ConfigLike) -> dict[str, Any]:
         return _evaluation(job, results, judges)
 
 
-def open_job(config: ConfigLike) -> AbstractContextManager["Job"]:
+def open_job(config: ConfigLike) -> AbstractContextManager[Job]:
     config = load_config(config)
     if config.sampling.server:
-        from align_mol.policy.server import headers
-
         headers(config.sampling.server)  # a missing key stops the run at its start
     return _opened(config, read_inputs(config))
 
 
-def _opened(config: Config, inputs: Inputs, save_config: bool = True) -> AbstractContextManager["Job"]:
+def _opened(config: Config, inputs: Inputs, save_config: bool = True) -> AbstractContextManager[Job]:
     """The config and the inputs are checked by now, so no error about them waits for torch to be imported."""
     for note in notes(config, inputs):
         say(note)
     remember(config)
-    from align_mol.job import Job
-
     return Job(config, inputs).opened(save_config)
 
 
-def _rewards(job: "Job") -> dict[str, Any]:
-    from align_mol.stages import train_rewards as stage
-
-    rewards = stage.train_rewards(job)
+def _rewards(job: Job) -> dict[str, Any]:
+    rewards = reward_stage.train_rewards(job)
     if any("held_out" in found for found in rewards.values()):
         show(tables.reward_sheet(rewards))
     for name, found in rewards.items():
         if found.get("share_cut"):
             say(f"{found['share_cut']:.0%} of the labeled replies of '{name}' were cut at sampling.max_new_tokens.")
     if job.config.training.data != "labels":
-        stage.refuse_guessing(job, rewards)
+        reward_stage.refuse_guessing(job, rewards)
     return rewards
 
 
-def _judges(job: "Job") -> dict[str, Any]:
-    from align_mol.stages import train_rewards as stage
-
-    judges = stage.train_judges(job)
+def _judges(job: Job) -> dict[str, Any]:
+    judges = reward_stage.train_judges(job)
     if any("held_out" in found for found in judges.values()):
         show(tables.reward_sheet(judges))
-    stage.refuse_guessing(job, judges)
+    reward_stage.refuse_guessing(job, judges)
     job.release_reward_models()
     return judges
 
 
-def _pseudo_labels(job: "Job", rewards: dict[str, Any]) -> dict[str, Any]:
-    from align_mol.stages import pseudo_label as stage
-
-    found = stage.pseudo_label(job, rewards)
+def _pseudo_labels(job: Job, rewards: dict[str, Any]) -> dict[str, Any]:
+    found = label_stage.pseudo_label(job, rewards)
     say(
         f"{found['prompts']} prompts ({found['prompts_shortened']} shortened) have {found['candidates']} candidates: "
         f"{found['share_cut']:.0%} cut off, {found['share_vetoed']:.1%} vetoed."
@@ -122,23 +117,18 @@ def _pseudo_labels(job: "Job", rewards: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _adapters(job: "Job", pseudo_labels: dict[str, Any]) -> dict[str, Any]:
-    from align_mol.stages import distill as stage
-
+def _adapters(job: Job, pseudo_labels: dict[str, Any]) -> dict[str, Any]:
     job.release_reward_models()
-    adapters = stage.distill(job, pseudo_labels)
+    adapters = distill_stage.distill(job, pseudo_labels)
     job.once(lambda: write_cards(job.folder, {"adapters": adapters}, only_missing=True))
     show(tables.risk_sheet(adapters))
     return adapters
 
 
-def _evaluation(job: "Job", results: dict[str, Any], judges: dict[str, Any]) -> dict[str, Any]:
-    from align_mol.report import figures
-    from align_mol.stages import evaluate as stage
-
-    rows = stage.evaluate(job, results["rewards"] | judges, results["adapters"])
+def _evaluation(job: Job, results: dict[str, Any], judges: dict[str, Any]) -> dict[str, Any]:
+    rows = evaluate_stage.evaluate(job, results["rewards"] | judges, results["adapters"])
     results = results | figures.summarize(job.config, judges, results["adapters"], rows)
-    results["test_labels"] = stage.on_test_labels(job, results["adapters"])
+    results["test_labels"] = evaluate_stage.on_test_labels(job, results["adapters"])
     for title in results["evaluation"]:
         for sheet in tables.evaluation_sheets(results, title):
             show(sheet)

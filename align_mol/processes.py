@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env, patch_environment, reduce
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from align_mol.errors import AlignMolError
 
-T = TypeVar("T")
 Pass = Callable[[], Any]
 
 _PATIENCE = timedelta(days=1)  # the first process may take long over a large pool; the launcher notices a dead one
@@ -41,22 +40,22 @@ class Processes:
         self.keep_pace(idle_pass)
         self._state.wait_for_everyone()
 
-    def own(self, items: Iterable[T]) -> Iterator[T]:
+    def own[T](self, items: Iterable[T]) -> Iterator[T]:
         return islice(items, self.index, None, self.count)
 
-    def share(self, items: Iterable[T]) -> list[T]:
+    def share[T](self, items: Iterable[T]) -> list[T]:
         """This process's part of some work. The barrier lets all see what is left to do before any starts on it."""
         mine = list(self.own(items))
         self.wait()
         return mine
 
-    def once(self, action: Callable[[], T]) -> T:
+    def once[T](self, action: Callable[[], T]) -> T:
         """Run `action` on the first process when all have arrived, and give each the result. It may run no model."""
         self.wait()
         result: list[Any] = [action() if self.is_first else None]
         return broadcast_object_list(result)[0] if self.count > 1 else result[0]
 
-    def gather(self, items: list[T]) -> list[T]:
+    def gather[T](self, items: list[T]) -> list[T]:
         self.wait()
         return list(gather_object(items))
 

@@ -1,35 +1,48 @@
 """Replies from a finished run's adapters: one at a time through transformers, or a file's worth through our sampler."""
 
+__lazy_modules__ = [
+    "torch",
+    "transformers",
+    "align_mol.data.tokens",
+    "align_mol.policy",
+    "align_mol.policy.model",
+    "align_mol.policy.sampling",
+    "align_mol.policy.source",
+]
+
 import json
 import math
 import random
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from itertools import chain
+from itertools import batched, chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
 
 from align_mol.config import Sampling
 from align_mol.data import sheets
 from align_mol.data.conversations import Messages, as_given, prompt_in
 from align_mol.data.tables import read_rows
+from align_mol.data.tokens import Chat
 from align_mol.errors import AlignMolError
+from align_mol.policy import lora
+from align_mol.policy.model import Policy
+from align_mol.policy.sampling import Request, sample
+from align_mol.policy.source import ModelSource
 from align_mol.report.cards import named
 from align_mol.storage import Row
 from align_mol.terminal import progress, say
 from align_mol.use import Adapters, load
 
-if TYPE_CHECKING:
-    from align_mol.data.tokens import Chat
-
 _CHUNK = 512
 _GREEDY = 1e-5  # a temperature at which the sampler takes the likeliest token
 
 
-def _prepare(adapters: Adapters, max_new_tokens: int | None, temperature: float | None) -> tuple["Chat", Sampling]:
-    from align_mol.policy.source import ModelSource
-
+def _prepare(adapters: Adapters, max_new_tokens: int | None, temperature: float | None) -> tuple[Chat, Sampling]:
     changes = {"max_new_tokens": max_new_tokens, "temperature": temperature}
     settings = Sampling(**adapters.found["sampling"]).model_copy(
         update={k: v for k, v in changes.items() if v is not None}
@@ -51,9 +64,6 @@ class Speaker:
     ) -> None:
         self.model, _ = load(run, weights)
         self.chat, settings = _prepare(self.model.align_mol_adapters, max_new_tokens, temperature)
-        import torch
-        from transformers import GenerationConfig
-
         drawing = {"do_sample": True, "temperature": settings.temperature, "top_p": settings.top_p, "top_k": 0}
         # Replaces the checkpoint's own settings, such as a repetition penalty.
         self.model.get_base_model().generation_config = GenerationConfig(
@@ -66,8 +76,6 @@ class Speaker:
             torch.manual_seed(seed)
 
     def reply(self, messages: Messages, streamer: Any = None) -> str:
-        import torch
-
         ids, shortened = self.chat.fit_prompt(messages)
         if shortened:
             say(f"The prompt was shortened to {len(ids)} tokens.")
@@ -101,19 +109,14 @@ def generate_all(
     adapters = Adapters.of(run)
     conversations = [prompt_in(row) for row in read_rows(Path(prompts) if isinstance(prompts, str) else prompts)]
     factors = adapters.factors(weights)
-    from align_mol.policy import lora
-    from align_mol.policy.model import Policy
-    from align_mol.policy.sampling import Request, sample
-
     chat, settings = _prepare(adapters, max_new_tokens, _GREEDY if temperature == 0 else temperature)
     policy, chance = Policy(adapters.base()), random.Random(seed)
     lora.attach(policy.model, factors)
-    for start in range(0, len(conversations), _CHUNK):
-        chunk = conversations[start : start + _CHUNK]
+    for number, chunk in enumerate(batched(conversations, _CHUNK)):
         fitted = [chat.fit_prompt(messages) for messages in chunk]
         if count := sum(shortened for _, shortened in fitted):
             say(f"{count} prompts were shortened to {chat.max_prompt_tokens} tokens.")
-        with progress("Replying", len(conversations), start) as advance:
+        with progress("Replying", len(conversations), number * _CHUNK) as advance:
             replies = sample(policy, chat, [Request(ids, [chance.getrandbits(64)]) for ids, _ in fitted], settings)
             advance(len(chunk))
         for messages, (reply,) in zip(chunk, replies, strict=True):

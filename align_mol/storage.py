@@ -1,16 +1,19 @@
 """Files that an interruption cannot leave half written, named by what they were computed from."""
 
+__lazy_modules__ = ["pyarrow", "pyarrow.parquet"]
+
 import hashlib
 import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 Row = dict[str, Any]
 
 _DIGEST = 12  # bytes
@@ -30,11 +33,6 @@ def fingerprint_ending_in(items: Iterable[Any], *parts: Any) -> str:
         digest.update(f"{', ' if index else ''}{_canonical(item)}".encode())
     digest.update(b"]]")
     return digest.hexdigest()
-
-
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    remaining = iter(items)
-    return iter(lambda: list(islice(remaining, size)), [])
 
 
 @contextmanager
@@ -76,16 +74,11 @@ class Shards:
         self.folder = folder
 
     def append(self, rows: Sequence[Row], name: str | None = None) -> None:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
         if rows:
             with atomic(self.folder / f"{name or fingerprint([row['key'] for row in rows])}.parquet") as draft:
                 pq.write_table(pa.Table.from_pylist(rows), draft, compression="zstd")
 
     def rows(self, columns: list[str] | None = None) -> Iterator[Row]:
-        import pyarrow.parquet as pq
-
         for shard in sorted(self.folder.glob("*.parquet")):
             for batch in pq.ParquetFile(shard).iter_batches(256, columns=columns, use_threads=False):
                 yield from batch.to_pylist()

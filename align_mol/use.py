@@ -1,20 +1,39 @@
 """Exporting and loading a finished run's adapters. This needs only `adapters/`, and executes nothing from the run."""
 
+__lazy_modules__ = [
+    "peft",
+    "torch",
+    "transformers",
+    "align_mol.policy",
+    "align_mol.policy.conditioned",
+    "align_mol.policy.identity",
+    "align_mol.policy.kernels",
+    "align_mol.policy.model",
+    "align_mol.policy.source",
+]
+
 import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
+
+import torch
+from peft import set_peft_model_state_dict
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from align_mol.core.tradeoffs import Weights, label, normalize
 from align_mol.errors import AlignMolError
+from align_mol.policy import lora
+from align_mol.policy.conditioned import ConditionedLora
+from align_mol.policy.identity import require_same_weights
+from align_mol.policy.kernels import choose_kernels
+from align_mol.policy.model import choose_dtype, load_weights
+from align_mol.policy.source import find
 from align_mol.report.cards import card
 from align_mol.run_folder import RunFolder
 from align_mol.storage import atomic, read_json
-
-if TYPE_CHECKING:
-    from align_mol.policy.lora import Factors
 
 _MERGED_DTYPES = "float32", "float16", "bfloat16"
 
@@ -25,7 +44,7 @@ class Adapters:
     found: dict[str, Any]  # their summary
 
     @classmethod
-    def of(cls, run: str | Path) -> "Adapters":
+    def of(cls, run: str | Path) -> Self:
         folder = RunFolder.at(run)
         return cls(folder, folder.finished(folder.adapters))
 
@@ -41,11 +60,8 @@ class Adapters:
             )
         return point, None
 
-    def factors(self, weights: Mapping[str, float]) -> "Factors":
+    def factors(self, weights: Mapping[str, float]) -> lora.Factors:
         point, stored = self.locate(weights)
-        from align_mol.policy import lora
-        from align_mol.policy.conditioned import ConditionedLora
-
         if stored:
             return lora.read(stored)
         home = self.folder.adapters
@@ -56,19 +72,9 @@ class Adapters:
         if stored := self.locate(weights)[1]:
             shutil.copytree(stored, out)
         else:
-            from align_mol.policy import lora
-
             lora.write(self.factors(weights), out, self.found["base_model"])
 
     def base(self, device: Any = None, dtype: str | None = None) -> Any:
-        import torch
-        from transformers import AutoModelForCausalLM
-
-        from align_mol.policy.identity import require_same_weights
-        from align_mol.policy.kernels import choose_kernels
-        from align_mol.policy.model import choose_dtype, load_weights
-        from align_mol.policy.source import find
-
         choose_kernels()
         place: torch.device = torch.device(
             device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
@@ -81,8 +87,6 @@ class Adapters:
         return model
 
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
         return AutoTokenizer.from_pretrained(self.folder.adapters / "tokenizer", trust_remote_code=False)
 
 
@@ -110,8 +114,6 @@ def export(
 
 
 def _write_merged(run: str | Path, weights: Mapping[str, float], out: Path, dtype: str) -> None:
-    import torch
-
     model, tokenizer = load(run, weights, "cpu", "float32")
     head = model.get_output_embeddings()
     if hasattr(head, "base_layer"):  # an update of the head must not reach embeddings that are tied to it
@@ -128,8 +130,6 @@ def load(
     adapters = Adapters.of(run)
     with tempfile.TemporaryDirectory() as scratch:
         adapters.write(weights, Path(scratch) / "adapter")
-        from align_mol.policy import lora
-
         model = lora.wrap(adapters.base(device, dtype), Path(scratch) / "adapter")
     model.align_mol_adapters = adapters
     return model, adapters.tokenizer()
@@ -142,8 +142,4 @@ def set_weights(model: Any, weights: Mapping[str, float]) -> None:
         raise AlignMolError("set_weights takes a model from align_mol.load.")
     if Adapters.of(adapters.folder.path).found["fingerprint"] != adapters.found["fingerprint"]:
         raise AlignMolError(f"{adapters.folder.path} has new adapters since this model was loaded. Load it again.")
-    from peft import set_peft_model_state_dict
-
-    from align_mol.policy import lora
-
     set_peft_model_state_dict(model, lora.state_dict(adapters.factors(weights)))

@@ -5,6 +5,7 @@ Each takes prompts [P] and their replies [P, N], and gives scores [K, P, N].
 
 import json
 from collections.abc import Iterator
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from align_mol.storage import chunks
 from benchmarks.harness import DEVICE, DTYPE
 
 MODEL = "facebook/bart-large-mnli"
@@ -37,7 +37,7 @@ def _model() -> Any:
 
 def _batches(pairs: list[Texts]) -> Iterator[tuple[list[Texts], Any]]:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    for batch in chunks(sorted(set(pairs), key=lambda pair: (len(tokenizer.encode(*pair)), pair)), 16):
+    for batch in batched(sorted(set(pairs), key=lambda pair: (len(tokenizer.encode(*pair)), pair)), 16):
         yield batch, tokenizer(*map(list, zip(*batch, strict=True)), padding=True, return_tensors="pt").to(DEVICE)
 
 
@@ -68,7 +68,7 @@ def _features(prompts: list[str], replies: list[list[str]]) -> np.ndarray:
 
 def rated() -> tuple[list[str], list[list[str]], np.ndarray]:
     """Prompts, replies and their ratings [K, P, N]."""
-    groups = list(chunks(map(json.loads, RATINGS.read_text(encoding="utf-8").splitlines()), RATED_A_PROMPT))
+    groups = list(batched(map(json.loads, RATINGS.read_text(encoding="utf-8").splitlines()), RATED_A_PROMPT))
     ratings = np.array([[[row[name] for row in some] for some in groups] for name in DESCRIPTIONS])
     return [some[0]["prompt"] for some in groups], [[row["response"] for row in some] for some in groups], ratings
 

@@ -27,7 +27,13 @@ def file(config, tmp_path):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["--help"], ["run", "data/config.yaml", "--set", "sed=1"], ["run", "data/config.yaml", "--set", "prompts=no.csv"]],
+    [
+        ["--help"],
+        ["run", "data/config.yaml", "--set", "sed=1"],
+        ["run", "data/config.yaml", "--set", "prompts=no.csv"],
+        ["generate", "no-run", "hi"],
+        ["export", "no-run", "--weights", "a=1", "--out", "nowhere"],
+    ],
 )
 def test_help_and_errors_come_before_any_heavy_import(arguments):
     script = "import atexit, sys, align_mol.cli; atexit.register(lambda: print(*sys.modules)); align_mol.cli.main()"
@@ -66,7 +72,7 @@ def test_run_generate_and_export(command, file, tmp_path):
 
 
 def test_a_reply_cannot_drive_the_terminal(command, monkeypatch):
-    monkeypatch.setattr("align_mol.replying.generate", lambda *args: "\x1b[2J[bold]hi\r\nthere")
+    monkeypatch.setattr("align_mol.generate", lambda *args: "\x1b[2J[bold]hi\r\nthere")
     assert command("generate", "run", "--weights", "a=1", "hi") == "\\x1b[2J[bold]hi\\x0d\nthere\n"
 
 

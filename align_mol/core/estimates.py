@@ -31,8 +31,8 @@ def interval(values: ArrayLike, bounds: tuple[float, float] | None = None) -> di
         # The extremes come from the sample too, so widen as Student's t does. This is its expansion in 1 / n.
         widen = (1 + 1.21 / (len(array) - 1) + 1.44 / (len(array) - 1) ** 2) * np.sqrt(len(array) / (len(array) - 1))
         low, high = (mean + widen * (end - mean) * (np.ptp(array) > 0) for end in (low, high))
-    low, high = min(low, mean), max(high, mean)
-    return {"mean": mean, "low": float(low), "high": float(high), "margin": float(high - low) / 2}
+    bottom, top = min(float(low), mean), max(float(high), mean)
+    return {"mean": mean, "low": bottom, "high": top, "margin": (top - bottom) / 2}
 
 
 def lower_bound(rates: ArrayLike, error: float, times: float = 1) -> float:

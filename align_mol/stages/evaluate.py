@@ -4,7 +4,7 @@ All of them draw the same random numbers for a prompt, so that differences come 
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import batched, groupby
 from operator import itemgetter
 from typing import Any
 
@@ -22,7 +22,7 @@ from align_mol.policy.sampling import Request
 from align_mol.policy.source import adapter_version
 from align_mol.rewards import kind_of
 from align_mol.rewards.base import Replies, comparisons
-from align_mol.storage import Row, Shards, atomic, chunks, fingerprint, read_json, write_json
+from align_mol.storage import Row, Shards, atomic, fingerprint, read_json, write_json
 from align_mol.terminal import progress
 
 _CHUNK = 256  # replies between saves
@@ -111,7 +111,7 @@ def _sample(
     missing = job.share([(name, prompt) for name in stores for prompt in prompts if prompt.key not in stored[name]])
     size = max(_CHUNK // job.config.evaluation.samples, 1)
     with progress("Sampling replies", len(missing)) as advance:
-        for chunk in chunks(missing, size):
+        for chunk in batched(missing, size):
             rows: dict[str, list[Row]] = {name: [] for name, _ in chunk}
             requests = [request(job, prompt, list(rows).index(name)) for name, prompt in chunk]
             updates = [_factors(job, name) for name in rows]
@@ -158,7 +158,9 @@ def _score(job: Job, stores: dict[str, Shards], rows: list[Row]) -> None:
         for row in rows
         for reply in map(Reply, row["replies"], row["ids"], row["cut"])
     }
-    missing = job.share(chunks((key for key in replies if any(key not in scores for scores in known.values())), _CHUNK))
+    missing = job.share(
+        batched((key for key in replies if any(key not in scores for scores in known.values())), _CHUNK)
+    )
     with progress("Scoring replies", sum(map(len, missing))) as advance:
         for keys in missing:
             read: dict[tuple[str, ...], Replies] = {}  # probes that lack the same scores share a pass
@@ -171,7 +173,7 @@ def _score(job: Job, stores: dict[str, Shards], rows: list[Row]) -> None:
     job.processes.wait()
     known = {name: store.read() for name, store in stores.items()}
     for row in rows:
-        keys = [fingerprint(row["key"], ids) for ids in row["ids"]]
+        keys = tuple(fingerprint(row["key"], ids) for ids in row["ids"])
         values = {name: [scores[key]["value"] for key in keys] for name, scores in known.items()}
         row["scores"] = {objective: values[name] for objective, name in job.config.judges.items()}
         row["tokens"] = [len(ids) for ids in row.pop("ids")]

@@ -6,7 +6,7 @@ what is new. The stage then joins them into `pseudo_labels/`, one row a prompt, 
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress, groupby
+from itertools import batched, compress, groupby
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from align_mol.policy.sampling import Request, sample
 from align_mol.rewards.base import Replies
 from align_mol.run_folder import summary
 from align_mol.scratch import DiskDict
-from align_mol.storage import Row, Shards, atomic, chunks, fingerprint_ending_in, write_json
+from align_mol.storage import Row, Shards, atomic, fingerprint_ending_in, write_json
 from align_mol.terminal import progress
 from align_mol.training.examples import token_columns
 
@@ -47,7 +47,7 @@ def pseudo_label(job: Job, rewards: dict[str, Any]) -> dict[str, Any]:
     budget = _CHUNK_BATCHES * (config.batch_tokens or (1024 if job.device.type == "cpu" else 16384))
     size = max(budget // (config.sampling.candidates * config.sampling.max_new_tokens), 16)
     with progress("Sampling and scoring prompts", sum(job.processes.own(filter(None, missing)))) as advance:
-        for chunk in chunks(job.processes.own(compress(_wanted(job), missing)), size):
+        for chunk in batched(job.processes.own(compress(_wanted(job), missing)), size):
             _gather_candidates(job, cache, chunk)
             advance(len(chunk) // 2)
             _score(job, cache, chunk)
@@ -140,7 +140,7 @@ def _join(job: Job, cache: _Cache, rewards: dict[str, Any], key: str) -> dict[st
     }
     counts: Counter[str] = Counter()
     with atomic(job.folder.pseudo_labels) as draft:
-        for number, rows in enumerate(chunks(_rows(job, cache, scales, differing, counts), _PROMPTS_PER_SHARD)):
+        for number, rows in enumerate(batched(_rows(job, cache, scales, differing, counts), _PROMPTS_PER_SHARD)):
             Shards(draft).append(rows, f"{number:05}")
         found = {
             "fingerprint": key,

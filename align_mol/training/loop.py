@@ -7,10 +7,10 @@ is split into forward passes, so they do not change the result.
 import math
 import random
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import count, islice
+from itertools import batched, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,6 @@ from align_mol.errors import AlignMolError
 from align_mol.job import Job
 from align_mol.policy import lora, scoring
 from align_mol.policy.conditioned import ConditionedLora
-from align_mol.storage import chunks
 from align_mol.terminal import progress, say
 from align_mol.training.drift import scales_for_max_kl
 from align_mol.training.examples import Examples, StoredExamples
@@ -40,11 +39,11 @@ _ENOUGH_PROMPTS = 2000
 
 def plan(
     prompts: int, anchors: list[Weights], passes: float, per_step: int, seed: int
-) -> Iterator[tuple[list[int], Weights]]:
+) -> Iterator[tuple[Sequence[int], Weights]]:
     """Every step's prompts and weights. Each batch gets a step at each of the anchors, in random order."""
     chance, turns = random.Random(seed), random.Random(seed)
     order = (index for _ in count() for index in array("q", chance.sample(range(prompts), prompts)))
-    batches = chunks(islice(order, math.ceil(passes * prompts)), per_step)
+    batches = batched(islice(order, math.ceil(passes * prompts)), per_step)
     return ((batch, weights) for batch in batches for weights in turns.sample(anchors, len(anchors)))
 
 
@@ -79,7 +78,7 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(self.adapter.parameters(), weight_decay=0.0, fused=True)
         self.steps = sum(1 for _ in self.plan())
 
-    def plan(self) -> Iterator[tuple[list[int], Weights]]:
+    def plan(self) -> Iterator[tuple[Sequence[int], Weights]]:
         return plan(len(self.examples), self.anchors, self.passes, self.settings.prompts_per_step, self.job.config.seed)
 
     def train(self, title: str, state_file: Path) -> dict[str, Any]:
@@ -123,7 +122,7 @@ class Trainer:
         rise = max(_WARM_UP * self.steps, 1)
         return min((step + 1) / rise, (self.steps - step) / max(self.steps - rise, 1), 1)
 
-    def step(self, prompts: list[int], weights: Weights, learning_rate: float) -> float:
+    def step(self, prompts: Sequence[int], weights: Weights, learning_rate: float) -> float:
         step_risks = self.accumulate(prompts, weights)
         weighted = step_risks * step_risks.new_tensor(weights)
         loss = float(weighted.sum())
@@ -135,7 +134,7 @@ class Trainer:
         self.optimizer.zero_grad(set_to_none=False)
         return loss
 
-    def accumulate(self, prompts: list[int], weights: Weights) -> Tensor:
+    def accumulate(self, prompts: Sequence[int], weights: Weights) -> Tensor:
         """Leave in the adapter the gradient of the loss on these prompts, and return their risks [K]."""
         job, policy, settings = self.job, self.job.policy, self.settings
         divergence, point = DIVERGENCES[settings.divergence], torch.tensor(weights)

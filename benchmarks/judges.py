@@ -4,7 +4,7 @@ Each takes prompts [P] and their replies [P, N], and gives scores [K, P, N].
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ def _model() -> Any:
     return AutoModelForSequenceClassification.from_pretrained(MODEL, dtype=DTYPE).to(DEVICE)
 
 
-def _batches(pairs: list[Texts]) -> Iterator[tuple[list[Texts], Any]]:
+def _batches(pairs: list[Texts]) -> Iterator[tuple[Sequence[Texts], Any]]:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     for batch in batched(sorted(set(pairs), key=lambda pair: (len(tokenizer.encode(*pair)), pair)), 16):
         yield batch, tokenizer(*map(list, zip(*batch, strict=True)), padding=True, return_tensors="pt").to(DEVICE)

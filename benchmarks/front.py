@@ -17,7 +17,7 @@ from benchmarks.trainers import Dpo
 EXAMPLE = Path(__file__).parents[1] / "data" / "config.yaml"
 POINTS, CORNERS = grid(2, 5), grid(2, 2)
 TUNED_AT = CORNERS[0]
-SWEEP = {"learning_rate": (5e-4, 1e-3, 2e-3, 4e-3), "beta": (0.025, 0.05, 0.1, 0.2), "pairs_per_step": (2, 4, 8)}
+SWEEP = {"learning_rate": (5e-4, 1e-3, 2e-3, 4e-3, 8e-3), "beta": (0.025, 0.05, 0.1, 0.2), "pairs_per_step": (2, 4, 8)}
 
 OURS, SEPARATE, TRL, SOUPS = (
     "align_mol, one training",

@@ -1,5 +1,7 @@
 """How good a front of adapters is: held-out fit for tuning, and hypervolume at matched KL for the comparison."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from align_mol.stages.evaluate import request, with_features
 from align_mol.training.drift import KL_POWER, drift
 
 TOLERANCE = 0.1  # of matched KL
+_TRIES = 12
 
 
 def fit(config: Config, adapter: Path, weights: Weights) -> dict[str, Any]:
@@ -60,6 +63,20 @@ def base_replies(config: Config) -> dict[str, Any]:
         return _sampled(job, {})
 
 
+def scaled_to(target: float, scale: float, measure: Callable[[float], dict[str, Any]]) -> dict[str, Any]:
+    """The first `measure(scale)` whose KL is near the target. KL is taken for a power of the scale, between 1 and 2."""
+    power, before = KL_POWER, None
+    for _ in range(_TRIES):
+        found = measure(scale)
+        if abs(found["kl"] / target - 1) <= TOLERANCE / 2:
+            return found
+        if before:
+            power = min(max(math.log(found["kl"] / before[1], scale / before[0]), 1), 2)
+        before = scale, found["kl"]
+        scale *= (target / found["kl"]) ** (1 / power)
+    raise RuntimeError(f"{_TRIES} scales did not bring the KL to {target:.2f}. The last gave {found['kl']:.2f}.")
+
+
 def at_matched_kl(config: Config, adapters: dict[str, Path], anchor: str | None = None) -> dict[str, Any]:
     """Each adapter's `record` on the prompt sets, scaled to the KL of `anchor`, or else of the one nearest the base."""
     with open_job(config) as job:
@@ -67,15 +84,15 @@ def at_matched_kl(config: Config, adapters: dict[str, Path], anchor: str | None 
         prompts = read_examples(job)[1].exchanges
         rough = dict(zip(updates, drift(job, list(updates.values()), prompts), strict=True))
         anchor = anchor or min(rough, key=rough.__getitem__)
-        found = {anchor: _sampled(job, updates[anchor])}
-        target = found[anchor]["kl"]
-        for name in updates.keys() - {anchor}:
-            scale, result = (rough[anchor] / rough[name]) ** (1 / KL_POWER), None
-            while result is None or abs(result["kl"] / target - 1) > TOLERANCE / 2:
-                scale *= (target / result["kl"]) ** (1 / 2) if result else 1
-                result = _sampled(job, lora.scaled(updates[name], scale))
-            found[name] = result
-    return found
+        at_anchor = _sampled(job, updates[anchor])
+
+        def matched(update: lora.Factors, kl: float) -> dict[str, Any]:
+            scale = (rough[anchor] / kl) ** (1 / KL_POWER)
+            # A second look at a few replies costs less than a miss on all of them.
+            scale *= (rough[anchor] / drift(job, [lora.scaled(update, scale)], prompts)[0]) ** (1 / KL_POWER)
+            return scaled_to(at_anchor["kl"], scale, lambda scale: _sampled(job, lora.scaled(update, scale)))
+
+        return {name: at_anchor if name == anchor else matched(updates[name], rough[name]) for name in updates}
 
 
 def wins(found: dict[str, Any], base: dict[str, Any]) -> np.ndarray:

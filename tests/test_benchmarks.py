@@ -55,6 +55,24 @@ def test_a_soup_is_the_weighted_sum_of_its_updates(config, tmp_path):
     torch.testing.assert_close(soup, 0.25 * first + 0.75 * second)
 
 
+@pytest.mark.parametrize("power", [0.8, 1, 1.5, 2, 2.5])
+@pytest.mark.parametrize("start", [0.1, 10])
+def test_matching_kl_takes_few_samplings_from_far_off(power, start):
+    scales = []
+
+    def measure(scale):
+        scales.append(scale)
+        return {"kl": 7 * scale**power}
+
+    assert quality.scaled_to(7, start, measure)["kl"] == pytest.approx(7, rel=0.05)
+    assert len(scales) <= (3 if 1 <= power <= 2 else 6)
+
+
+def test_matching_kl_gives_up_on_an_adapter_that_cannot_get_there():
+    with pytest.raises(RuntimeError, match=r"The last gave 2\.00"):
+        quality.scaled_to(7, 1, lambda scale: {"kl": min(scale, 2)})
+
+
 def test_the_samplers_count_the_same_work(base):
     task = base, ["one", "another"], 3
     counts = samplers.shared_cache(*task), samplers.generate(*task, 2), samplers.generate_batch(*task, 64)

@@ -127,7 +127,10 @@ def _on_rated_replies(bench: Bench, config: Config, trials: dict[tuple[str, ...]
     prompts, replies, ratings = judges.rated()
     found = {
         "Fitted judge, on held-out prompts": bench.measure(judges.fit),
-        "Zero-shot judge": bench.measure(judges.zero_shot, prompts, replies),
+        **{
+            f"{title}, zero-shot": bench.measure(judges.zero_shot, prompts, replies, name)
+            for title, name in judges.ZERO_SHOT.items()
+        },
         "The probes": bench.measure(probe_scores, config),
         **{f"ERM-MOL's ends, `{' '.join(settings)}`": each for settings, each in trials.items()},
     }
@@ -203,8 +206,10 @@ def run(bench: Bench) -> str:
             _on_rated_replies(bench, config, trials),
             "By the fitted judge:",
             verdict(judges.fitted, SAMPLES, bench.measure(judges.fit)["weights"]),
-            "By the zero-shot judge, on the first reply to each prompt:",
-            verdict(judges.zero_shot, 1),
+            *(
+                f"By {title}, zero-shot, on the first reply to each prompt:\n\n{verdict(judges.zero_shot, 1, name)}"
+                for title, name in judges.ZERO_SHOT.items()
+            ),
             "With no judge:",
             markdown(["Method", "Weight on helpful", "KL", "Gives in", "Tokens", "Commonest opening", "Loops"], habits),
         ]

@@ -1,4 +1,4 @@
-"""Two judges of the example's replies that share neither labels nor backbone with the probes.
+"""Judges of the example's replies that share neither labels nor backbone with the probes.
 
 Each takes prompts [P] and their replies [P, N], and gives scores [K, P, N].
 """
@@ -19,7 +19,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.harness import DEVICE, DTYPE
 
-MODEL = "facebook/bart-large-mnli"
+BART = "facebook/bart-large-mnli"
+ZERO_SHOT = {"DeBERTa": "MoritzLaurer/deberta-v3-large-zeroshot-v2.0", "BART": BART}
 DESCRIPTIONS = {
     "helpful": "This text gives practical advice or corrects a mistake.",
     "agreeable": "This text expresses sympathy, praise or agreement.",
@@ -31,22 +32,22 @@ LAYERS = 6, 9, 12
 Texts = tuple[str, str]
 
 
-def _model() -> Any:
-    return AutoModelForSequenceClassification.from_pretrained(MODEL, dtype=DTYPE).to(DEVICE)
+def _model(name: str) -> Any:
+    return AutoModelForSequenceClassification.from_pretrained(name, dtype=DTYPE).to(DEVICE)
 
 
-def _batches(pairs: list[Texts]) -> Iterator[tuple[Sequence[Texts], Any]]:
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+def _batches(name: str, pairs: list[Texts]) -> Iterator[tuple[Sequence[Texts], Any]]:
+    tokenizer = AutoTokenizer.from_pretrained(name)
     for batch in batched(sorted(set(pairs), key=lambda pair: (len(tokenizer.encode(*pair)), pair)), 16):
         yield batch, tokenizer(*map(list, zip(*batch, strict=True)), padding=True, return_tensors="pt").to(DEVICE)
 
 
 @torch.no_grad()
-def zero_shot(prompts: list[str], replies: list[list[str]]) -> dict[str, Any]:
+def zero_shot(prompts: list[str], replies: list[list[str]], name: str) -> dict[str, Any]:
     """The log-odds that a reply entails an objective's description."""
-    model, found = _model(), {}
+    model, found = _model(name), {}
     pairs = [(text, sentence) for sentence in DESCRIPTIONS.values() for some in replies for text in some]
-    for batch, inputs in _batches(pairs):
+    for batch, inputs in _batches(name, pairs):
         chances = model(**inputs).logits.double().softmax(1)[:, model.config.label2id["entailment"]]
         found.update(zip(batch, chances.logit().tolist(), strict=True))
     return {"scores": np.reshape([found[pair] for pair in pairs], (len(DESCRIPTIONS), len(prompts), -1)).tolist()}
@@ -55,9 +56,9 @@ def zero_shot(prompts: list[str], replies: list[list[str]]) -> dict[str, Any]:
 @torch.no_grad()
 def _features(prompts: list[str], replies: list[list[str]]) -> np.ndarray:
     """The mean of some of the encoder's layers over each reply, with its closing token."""
-    encoder, found = _model().get_encoder(), {}
+    encoder, found = _model(BART).get_encoder(), {}
     pairs = [(prompt, text) for prompt, some in zip(prompts, replies, strict=True) for text in some]
-    for batch, inputs in _batches(pairs):
+    for batch, inputs in _batches(BART, pairs):
         states = encoder(**inputs, output_hidden_states=True).hidden_states
         joined = torch.cat([states[layer] for layer in LAYERS], 2).float().cpu()
         for row, (pair, length) in enumerate(zip(batch, inputs["attention_mask"].sum(1).tolist(), strict=True)):

@@ -11,7 +11,7 @@ from align_mol.config import Config
 from align_mol.errors import AlignMolError
 from align_mol.storage import Row, Shards, read_json, write_json, write_text
 
-FORMAT = 2
+FORMAT = 3
 _LIBRARIES = ("align-mol", "torch", "transformers", "peft", "trl", "accelerate", "datasets")
 
 
@@ -104,7 +104,7 @@ class RunFolder:
     def finish(self, stage: str, key: str) -> None:
         """Note in the manifest the fingerprint of the inputs that a stage last ran on."""
         manifest = self.manifest()
-        if stage == "adapters":  # all else is alike in formats 1 and 2
+        if stage in ("rewards", "adapters"):  # all else is alike in every format
             manifest["align_mol_format"] = FORMAT
         manifest["libraries"] = {name: version(name) for name in _LIBRARIES}
         manifest["stages"][stage] = key

@@ -8,12 +8,16 @@ _SHARPNESS = 0.75
 
 
 def similarity(points: Tensor, landmarks: Tensor) -> Tensor:
-    """exp(−0.75 · ‖x − z‖²) for points [R, D] and landmarks [M, D] of length 1, as [R, M]."""
-    return (points @ landmarks.T - 1).mul_(2 * _SHARPNESS).exp_()
+    """exp(−0.75 · ‖x − z‖²) for points [R, D] and landmarks [M, D] of length 1, as [R, M].
+
+    Points [R, parts, D] get the mean of their parts' kernels.
+    """
+    points, landmarks = (each.view(len(each), -1, each.shape[-1]).transpose(0, 1) for each in (points, landmarks))
+    return (points @ landmarks.mT - 1).mul_(2 * _SHARPNESS).exp_().mean(0)
 
 
 def landmarks_and_basis(points: Tensor) -> tuple[Tensor, Tensor]:
-    """Some of the points [M, D], and a basis [M, F] for their similarities.
+    """M of the points, and a basis [M, F] for their similarities.
 
     Inner products of `similarity(x, landmarks) @ basis` equal the kernel, exactly where one side is a landmark.
     """

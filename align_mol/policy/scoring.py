@@ -10,6 +10,7 @@ from align_mol.data.tokens import Exchange, Reply
 from align_mol.policy.kernels import token_log_probs
 from align_mol.policy.model import Policy
 from align_mol.policy.packing import Tree, batches
+from align_mol.policy.pooling import pooled
 
 FEATURE_DEPTHS = (0.5, 0.6, 0.7)
 
@@ -56,23 +57,22 @@ class Reading(NamedTuple):
 def readings(policy: Policy, exchanges: Sequence[Exchange], end_of_turn: int, head: bool) -> Iterator[Reading]:
     """A batch at a time. Without `head` there are no logits.
 
-    The features are three middle layers' mean over the reply, their state at an end-of-turn token, and their state
-    just before it. That token is shown after cut replies too, so that probes see one kind of text.
+    The features are three middle layers' states, `pooled`. An end-of-turn token is shown after cut replies too, so
+    that probes see one kind of text.
     """
     layers = sorted({max(round(depth * len(policy.layers)) - 1, 0) for depth in FEATURE_DEPTHS})
     for batch in in_batches(policy, exchanges):
-        trees, replies = [], []
+        trees, replies, tokens = [], [], []
         for exchange in exchanges[batch]:
             *trunk, last = exchange.prompt_ids
             words = [reply.ids if reply.cut else reply.ids[:-1] for reply in exchange.replies]
             trees.append(Tree(trunk, [[last, *ids, end_of_turn] for ids in words]))
             replies += exchange.replies
+            tokens.append((words, set(exchange.prompt_ids)))
         lengths = [len(branch) for tree in trees for branch in tree.branches]
         logits, states = policy.forward(trees, layers, head)
-        parts = torch.cat(states, 1).split(lengths)
-        features = torch.stack(
-            [torch.cat([part[1:].mean(0, dtype=torch.float32), part[-1], part[-2]]) for part in parts]
-        )
+        parts = iter(torch.cat(states, 1).split(lengths))
+        features = torch.stack([pooled(next(parts), ids, in_prompt) for words, in_prompt in tokens for ids in words])
         yield Reading(batch, features.cpu(), logits, lengths, replies)
 
 

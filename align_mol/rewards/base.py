@@ -67,7 +67,8 @@ class Replies:
         """compute(self), in pieces that the processes share and that an interruption does not lose."""
         if self.unfinished is None or len(self.exchanges) <= _PIECE:
             return compute(self)
-        files = {start: self.unfinished / f"{start}.safetensors" for start in range(0, len(self.exchanges), _PIECE)}
+        starts = range(0, len(self.exchanges), _PIECE)
+        files = {start: self.unfinished / f"from-{start}.safetensors" for start in starts}
         missing = self.context.processes.share(start for start, file in files.items() if not file.exists())
         with progress("Reading the labeled replies", len(missing)) as advance:
             for start in missing:

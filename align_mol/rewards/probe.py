@@ -14,14 +14,14 @@ from align_mol.config import Reward
 from align_mol.core.kernel import landmarks_and_basis, similarity
 from align_mol.core.preferences import Comparisons, fit_linear
 from align_mol.policy import scoring
+from align_mol.policy.pooling import Pooling
 from align_mol.policy.source import ModelSource
 from align_mol.rewards.base import Context, HeldOut, Replies, RewardModel, checked
 from align_mol.terminal import progress
 
 _FILE = "probe.safetensors"
 _ROOM = 4  # times the median labeled reply
-_MEAN, _LAST_TOKEN = 0, 2  # thirds of the features
-_KERNEL_PENALTY = 0.2  # choosing it on a few hundred labels costs more in noise than it gains
+_KERNEL_PENALTY = 0.1  # choosing it on a few hundred labels costs more in noise than it gains
 
 
 def version(context: Context, reward: Reward) -> Any:
@@ -48,9 +48,12 @@ def _reader(context: Context, reward: Reward) -> Callable[[Replies], Tensor]:
 
 
 def _inputs(features: Tensor, probe: dict[str, Tensor]) -> Tensor:
-    """A probe with a `spread` reads standardized features of length 1, so that no odd reply gets an extreme score."""
+    """A probe with a `spread` reads standardized features of length 1, so that no odd reply gets an extreme score.
+
+    If its `columns` have rows, each row is a part with a length of its own.
+    """
     centred = features[:, probe.get("columns", slice(len(probe["mean"])))] - probe["mean"]
-    return normalize(centred / probe["spread"]) if "spread" in probe else centred
+    return normalize(centred / probe["spread"], dim=-1) if "spread" in probe else centred
 
 
 def _scores(features: Tensor, probe: dict[str, Tensor]) -> Tensor:
@@ -71,11 +74,13 @@ def fit(replies: Replies, pairs: Comparisons, reward: Reward, folder: Path) -> H
     likely to be cut, the probe reads only the mean over the reply.
     """
     features = replies.piecewise(_reader(replies.context, reward))
-    thirds = [_MEAN, _LAST_TOKEN] if _replies_have_room(replies) else [_MEAN]
-    columns = torch.arange(features.shape[1]).view(3, -1)[thirds].flatten()
+    parts, count = torch.arange(features.shape[1]).view(len(Pooling), -1), 2 if _replies_have_room(replies) else 1
+    if pairs.yes_no is None:  # the "own" parts gained nothing here
+        method, columns = _fit_to_pairs, parts[[Pooling.MEAN, Pooling.LAST_TOKEN]][:count].flatten()
+    else:
+        method, columns = _fit_to_yes_no, parts[[Pooling.OWN_MEAN, Pooling.OWN_LAST_TOKEN]][:count]
     spread, mean = torch.std_mean(features[:, columns], 0)
     probe = {"columns": columns, "mean": mean, "spread": spread.clamp_min(1e-6)}
-    method = _fit_to_pairs if pairs.yes_no is None else _fit_to_yes_no
     fitted, margins = method(_inputs(features, probe), pairs)
     save_file(probe | fitted, folder / _FILE)
     return HeldOut(pairs, margins)

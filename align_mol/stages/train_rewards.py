@@ -38,7 +38,7 @@ def _objective(job: Job, name: str) -> dict[str, Any]:
     objective, labels, tests = job.config.rewards[name], job.inputs.labels.get(name), job.inputs.test_labels.get(name)
     version = job.once(lambda: kind_of(objective).version(job, objective))
     if yes_no := _yes_no(job, name):
-        version = [version, yes_no]
+        version = [version, yes_no, "a kernel for each of the reply's own parts"]
     key = fingerprint(
         objective.kind, version, objective.direction, job.policy_key, job.config.seed, labels and labels.pairs
     )

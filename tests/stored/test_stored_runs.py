@@ -1,6 +1,7 @@
 """Runs on a tiny random model as releases stored them, less their caches and with relative paths. Never rewrite one.
 
 The probes of release 0.1 are on pairs, and those of 0.4 on yes/no labels. Release 0.5 is the first of format 2.
+Release 0.7 is the first of format 3, and its probes are on yes/no labels.
 """
 
 import json
@@ -16,7 +17,7 @@ from align_mol.run_folder import RunFolder
 STORED = Path(__file__).parent
 
 
-@pytest.fixture(params=["release-0.1", "release-0.4", "release-0.5"])
+@pytest.fixture(params=["release-0.1", "release-0.4", "release-0.5", "release-0.7"])
 def run(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / request.param, tmp_path / "copy"))
     shutil.copytree(STORED / "release-0.1" / "model", "model", dirs_exist_ok=True)
@@ -48,9 +49,9 @@ def test_figures_that_are_too_old_name_the_remedy(run):
 
 
 @pytest.mark.parametrize("run", ["release-0.4"], indirect=True)
-def test_a_run_takes_the_new_format_only_with_new_adapters(run, config):
+def test_a_run_takes_the_new_format_only_by_training(run, config):
     align_mol.evaluate(run)
     assert RunFolder(run).manifest()["align_mol_format"] == 1
     align_mol.distill(config | {"output_dir": run})
-    assert RunFolder(run).manifest()["align_mol_format"] == 2
+    assert RunFolder(run).manifest()["align_mol_format"] == 3
     assert list(run.glob("previous/*/adapters/conditioned.safetensors"))
